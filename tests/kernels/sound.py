@@ -51,9 +51,7 @@ LAYERNORM_GRAD_BETA = {
 }
 
 LAYERNORM_BACKWARD = {
-    "in-order-chain-rule": layernorm_backward(
-        two_pass(in_order), in_order, in_order, chain_rule(), one_over_sqrt
-    ),
+    "in-order-chain-rule": layernorm_backward(two_pass(in_order), in_order, in_order, chain_rule(), one_over_sqrt),
     "pairwise-c1-c2": layernorm_backward(),
     "welford-sequential": layernorm_backward(welford(), lanes(4), in_order),
     "welford-256-lanes-divide-last": layernorm_backward(welford(256), lanes(256), lanes(32), divide_last),
@@ -67,12 +65,8 @@ LAYERNORM_BACKWARD = {
         chain_rule(norm_gradients.cube_by_exp_ln),
         exp_ln,
     ),
-    "lanes-32-noisy": layernorm_backward(
-        two_pass(lanes(32)), lanes(32), lanes(64), root=one_over_sqrt, chip=TWO_ULP
-    ),
-    "blocked-128-flushing": layernorm_backward(
-        two_pass(blocked(128)), blocked(128), blocked(32), chip=FLUSHING
-    ),
+    "lanes-32-noisy": layernorm_backward(two_pass(lanes(32)), lanes(32), lanes(64), root=one_over_sqrt, chip=TWO_ULP),
+    "blocked-128-flushing": layernorm_backward(two_pass(blocked(128)), blocked(128), blocked(32), chip=FLUSHING),
 }
 
 RMSNORM = {

@@ -62,9 +62,7 @@ BY_OPERATOR = {
         "hard-coded-epsilon": hard_coded(layernorm_grad(), epsilon=1e-5),
         "rsqrt-12-bits": layernorm_grad(chip=coarse("rsqrt", 12)),
         "gamma-omitted": with_arguments(layernorm_grad(), gamma=np.ones_like),
-        "statistics-of-previous-row": with_arguments(
-            layernorm_grad(), mean=previous_row, variance=previous_row
-        ),
+        "statistics-of-previous-row": with_arguments(layernorm_grad(), mean=previous_row, variance=previous_row),
         "wrong-exponent": layernorm_grad(form=chain_rule(lambda inv_std, chip: inv_std * inv_std)),
         "stale-element": with_outputs(layernorm_grad(), stale_element, "pd_x"),
     },

@@ -1,0 +1,62 @@
+"""What every backend is given and gives back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opbench.cases.case import Case
+from opbench.formats import Array
+from opbench.ops.spec import Problem
+
+DEFAULT_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    """The backend options of a command."""
+
+    name: str = "sim"
+    arrays: str = "numpy"
+    device: str = "cpu"
+    timeout: float = DEFAULT_TIMEOUT
+    # From --file: a tensor's name to the path of its file.
+    files: Mapping[str, str] = field(default_factory=dict)
+    # A function given from Python, in place of a name. It runs in the caller's process.
+    function: Callable[..., Any] | None = None
+
+    @property
+    def is_simulator(self) -> bool:
+        return self.name == "sim" and self.function is None
+
+    def arguments(self) -> list[str]:
+        """The options that give this spec again."""
+        default = BackendSpec()
+        options = {"--backend": "name", "--arrays": "arrays", "--device": "device", "--timeout": "timeout"}
+        changed = [
+            (option, getattr(self, key))
+            for option, key in options.items()
+            if getattr(self, key) != getattr(default, key)
+        ]
+        changed += [("--file", f"{name}={path}") for name, path in self.files.items()]
+        return [word for option, value in changed for word in (option, str(value))]
+
+
+@dataclass(frozen=True)
+class Execution:
+    # Stored tensors of the declared shape and dtype: the case's required outputs, and optional ones if made.
+    outputs: Mapping[str, Array]
+    plan: str = ""
+    warnings: tuple[str, ...] = ()
+    # Inputs that the kernel changed, whether or not the case lets it.
+    changed_inputs: tuple[str, ...] = ()
+
+
+class Backend:
+    """A way to obtain actual outputs. One thread uses it at a time."""
+
+    def run(self, case: Case, problem: Problem) -> Execution:
+        """Raises Declined for a SKIP and CaseError for an ERROR."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End any process that this backend started. May be called from another thread, and more than once."""

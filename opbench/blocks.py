@@ -1,0 +1,73 @@
+"""Working through large tensors one cache-sized block at a time, on threads."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import numpy as np
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Elements in a float64 block. No result depends on it.
+BLOCK_ELEMENTS = 1 << 16
+
+_threads: ContextVar[int] = ContextVar("threads", default=1)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Let `ordered_map` use this many threads. Overflow and NaN are data here, so NumPy stays quiet."""
+    # Freeing one large allocation raises glibc's mmap threshold, so blocks reuse memory without page faults.
+    np.empty(30 << 20, np.uint8)
+    token = _threads.set(count)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _threads.reset(token)
+
+
+def spans(length: int, step: int) -> list[slice]:
+    """Consecutive slices of `step` that cover `length`; the last may be short."""
+    step = max(step, 1)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def ordered_map(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """Results in the order of `items`, with only a few of them held at a time."""
+
+    def quietly(item: Item) -> Result:
+        with np.errstate(all="ignore"):
+            return function(item)
+
+    threads = min(_threads.get(), len(items) // 2)
+    if threads < 2:
+        yield from map(quietly, items)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(quietly, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def for_each(function: Callable[[Item], object], items: Sequence[Item]) -> None:
+    deque(ordered_map(function, items), maxlen=0)

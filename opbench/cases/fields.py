@@ -1,0 +1,148 @@
+"""Every key of a case file. The loader and the JSON Schema both read this table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opbench.cases import kinds
+from opbench.cases.kinds import (
+    DTYPE,
+    FLAG,
+    NAMES,
+    REASON,
+    TEXT,
+    Kind,
+    choice,
+    integer,
+    number,
+    or_nothing,
+    several,
+)
+from opbench.cases.nodes import Node
+from opbench.faults import FAULTS
+from opbench.judge.standards import TOLERANCE_NAMES
+from opbench.machine.chips import CHIPS
+from opbench.ops.spec import Attribute, Operator
+from opbench.tensors.generate import DISTRIBUTIONS
+
+
+@dataclass(frozen=True)
+class Field:
+    kind: Kind
+    doc: str
+
+
+@dataclass(frozen=True)
+class Section:
+    """A mapping with fixed keys."""
+
+    fields: Mapping[str, "Field | Section | Named"]
+    doc: str
+
+
+@dataclass(frozen=True)
+class Named:
+    """A mapping whose keys are names that the operator defines."""
+
+    each: Field | Section
+    doc: str
+
+
+KEY_SPELLINGS = {
+    "shapes": "shape",
+    "dtypes": "dtype",
+    "seeds": "seed",
+    "tag": "tags",
+    "operator": "op",
+    "distribution": "dist",
+}
+# Tried when the operator has no attribute of the name as typed.
+ATTRIBUTE_SPELLINGS = {"eps": "epsilon", "epsilon": "eps", "dim": "axis", "axis": "dim"}
+
+TOLERANCE = {
+    "tolerance": Field(choice(TOLERANCE_NAMES), "auto (the default), or a published standard"),
+    "rtol": Field(number(0), "Passes when abs(actual - expected) <= atol + rtol * abs(expected)"),
+    "atol": Field(number(0), "Give it with rtol"),
+    "mismatch_ratio": Field(number(0, 1), "The share of elements that may fail"),
+}
+PRECISION = {
+    "compute": Field(DTYPE, "The dtype of elementwise arithmetic"),
+    "accumulate": Field(DTYPE, "The dtype of running sums; defaults to compute"),
+    "rounding": Field(choice(("nearest", "truncate")), "How narrowing casts round"),
+    "overflow": Field(choice(("inf", "saturate")), "What a result too large for its dtype becomes"),
+    "statistics": Field(choice(("compute", "storage")), "The dtype of statistics saved between kernels"),
+}
+SIM = {
+    "chip": Field(several(choice(CHIPS, {name.removeprefix("ascend"): name for name in CHIPS})), "The chip"),
+    "tmp_bytes": Field(several(or_nothing(integer(0))), "The shared temporary buffer; default: what is left"),
+    "pad": Field(several(FLAG), "Whether the caller pads rows to 32 bytes and splits long ones"),
+    "reuse_source": Field(several(FLAG), "Whether the kernel uses its inputs as scratch space"),
+    "cores": Field(several(or_nothing(integer(1))), "Changes the plan, never the bits"),
+    "algorithm": Field(several(TEXT), "One of the operator's algorithms"),
+    **{name: Field(several(field.kind), f"{field.doc} (simulator only)") for name, field in PRECISION.items()},
+    "fault": Field(several(or_nothing(choice(FAULTS))), "A fault to plant"),
+    "xfail": Field(REASON, "Why the simulator is expected to fail"),
+}
+SOURCES = ("dist", "values", "file")
+PARAMETERS = {
+    "mean": Field(number(), "normal, outliers, special"),
+    "std": Field(number(0), "normal, outliers, special"),
+    "low": Field(number(), "uniform, integers, linspace"),
+    "high": Field(number(), "uniform, integers (inclusive), linspace"),
+    "value": Field(number(finite=False), "constant, impulse"),
+    "rate": Field(number(0, 1), "outliers, special: the share of elements"),
+    "scale": Field(number(), "outliers: what they are multiplied by"),
+    "every": Field(integer(1), "impulse: the period"),
+    "axis": Field(integer(), "impulse: the axis of the period"),
+}
+INPUT = {
+    "dist": Field(choice(DISTRIBUTIONS), "The distribution; default normal"),
+    **PARAMETERS,
+    "values": Field(kinds.VALUES, "The elements, flat or nested"),
+    "file": Field(TEXT, "A .npy or .bin file, relative to the case file"),
+    "dtype": Field(DTYPE, "Defaults to the case's"),
+    "layout": Field(choice(("contiguous", "padded", "transposed")), "The strides that a Python kernel sees"),
+}
+OUTPUT = Section({"dtype": INPUT["dtype"], **TOLERANCE}, "Listing an optional output requires it; false turns it off")
+CASE = Section(
+    {
+        "op": Field(TEXT, "The operator"),
+        "name": Field(TEXT, "Part of the id; defaults to the file's stem"),
+        "shape": Field(kinds.SHAPES, "The shape of the operator's first input, or a list of shapes"),
+        "dtype": Field(several(DTYPE), "The dtype of every tensor that states no other"),
+        "seed": Field(several(integer(0)), "Default 0"),
+        "sizes": Named(Field(integer(1), "An axis length"), "Sizes that shape does not fix"),
+        "inputs": Named(Section(INPUT, "One source, and optionally a dtype and a layout"), "Inputs by name"),
+        "outputs": Named(OUTPUT, "Outputs by name"),
+        **TOLERANCE,
+        "precision": Section(PRECISION, "What the kernel promises; auto judges by it"),
+        "sim": Section(SIM, "Simulator settings; other backends ignore them"),
+        "may_overwrite": Field(NAMES, "Inputs that the kernel may change or return as outputs"),
+        "tags": Field(NAMES, "Labels for --tag; they accumulate"),
+        "skip": Field(REASON, "Why the case is not run"),
+        "xfail": Field(REASON, "Why the case is expected to fail"),
+    },
+    "One case, or with `cases`, the defaults of a list of them",
+)
+
+
+def attribute_kind(op: Operator, attribute: Attribute) -> Kind:
+    if attribute.choices:
+        # PyTorch's and Ascend's words for the two GELUs.
+        spellings = {"none": "erf", "0": "erf", "1": "tanh"} if "erf" in attribute.choices else None
+        return several(choice(attribute.choices, spellings))
+    if isinstance(attribute.default, bool):
+        return several(FLAG)
+    if isinstance(attribute.default, str):
+        return several(TEXT)
+    real = number(attribute.minimum)
+    if isinstance(attribute.default, float):
+        return several(real)
+    if op.is_builtin:
+        return several(integer())
+
+    def whole_if_possible(node: Node) -> float:
+        # A default such as `scale=1` does not mean that the user's attribute must be whole.
+        value = real.read(node)
+        return int(value) if value.is_integer() else value
+
+    return several(Kind(whole_if_possible, real.schema))

@@ -1,0 +1,130 @@
+"""Settings as flat dotted paths, and how an entry's override the file's and `--set` overrides both."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from opbench.cases import fields, nodes
+from opbench.cases.fields import Field, Named, Section
+from opbench.cases.kinds import FLAG, Invalid, Kind
+from opbench.cases.nodes import Node, Place, Problems
+from opbench.errors import shorten, suggest
+
+Path = tuple[str, ...]
+# The first word of the path of a top-level key that only the operator can explain.
+ATTRIBUTE = "attribute"
+
+
+class Setting(NamedTuple):
+    value: Any
+    place: Place
+
+
+# The value of a setting that has been reported, so that it is not reported again as missing.
+INVALID = object()
+Layer = dict[Path, Setting]
+
+
+def read_value(kind: Kind, node: Node, path: Path, place: Place, problems: Problems) -> Any:
+    try:
+        return kind.read(node)
+    except Invalid as error:
+        problems.add(Place(place.source, error.line or place.line), f"{'.'.join(path)}: {error}")
+        return INVALID
+
+
+class _Reader:
+    def __init__(self, source: str, problems: Problems) -> None:
+        self.layer: Layer = {}
+        self._source, self._problems = source, problems
+
+    def read(self, spec: Field | Section | Named, node: Node, path: Path, place: Place) -> None:
+        if isinstance(spec, Field):
+            self.layer[path] = Setting(read_value(spec.kind, node, path, place, self._problems), place)
+            return
+        if spec is fields.OUTPUT and isinstance(node.value, str):
+            self.layer[path] = Setting(read_value(FLAG, node, path, place, self._problems), place)
+            return
+        if len(path) == 2:
+            self.layer[path] = Setting(True, place)
+        if isinstance(node.value, dict):
+            self._read_mapping(spec, node.value, path)
+        elif node.value is not None or not path:
+            example = f" such as {{{next(iter(spec.fields))}: ...}}" if isinstance(spec, Section) else " of names"
+            self._problems.add(
+                place, f"{'.'.join(path) or 'a case'}: expected a mapping{example}, found {node.describe()}"
+            )
+
+    def _read_mapping(self, spec: Section | Named, entries: Mapping[str, tuple[int, Node]], path: Path) -> None:
+        seen: dict[str, str] = {}
+        for typed, (line, node) in entries.items():
+            place = Place(self._source, line)
+            if isinstance(spec, Named):
+                self.read(spec.each, node, (*path, typed), place)
+                continue
+            key = typed.lower().replace("-", "_")
+            key = fields.KEY_SPELLINGS.get(key, key)
+            if key in seen:
+                self._problems.add(place, f"the key {shorten(typed)} repeats {shorten(seen[key])}")
+            elif key in spec.fields:
+                seen[key] = typed
+                self.read(spec.fields[key], node, (*path, key), place)
+            elif path:
+                self._problems.add(
+                    place, f"unknown key {shorten(typed)} in {'.'.join(path)}; {suggest(typed, spec.fields)}"
+                )
+            else:
+                self.layer[ATTRIBUTE, typed] = Setting(node, place)
+        self._check_exclusive(path, seen)
+
+    def _check_exclusive(self, path: Path, keys: Mapping[str, str]) -> None:
+        sources = [key for key in fields.SOURCES if key in keys]
+        if len(sources) > 1:
+            message = f"{'.'.join(path)} has more than one source ({', '.join(sources)}); keep one"
+            self._problems.add(self.layer[(*path, sources[1])].place, message)
+        if "tolerance" in keys and ("rtol" in keys or "atol" in keys):
+            self._problems.add(self.layer[(*path, "tolerance")].place, "give either tolerance, or rtol and atol")
+
+
+def read_layer(node: Node, source: str, problems: Problems) -> Layer:
+    reader = _Reader(source, problems)
+    reader.read(fields.CASE, node, (), Place(source, node.line))
+    return reader.layer
+
+
+def read_override(text: str, problems: Problems) -> Layer:
+    """The layer of one `--set KEY=VALUE`."""
+    source = f"--set {text}"
+    key, equals, value = text.partition("=")
+    if not equals or not all(words := key.strip().split(".")):
+        problems.add(Place(source), "expected KEY=VALUE, such as sim.chip=ascend310p")
+        return {}
+    documents = nodes.parse(value, source, problems, numbered=False)
+    if documents is None:
+        return {}
+    node = documents[0] if documents else Node(None)
+    for word in reversed(words):
+        node = Node({word: (0, node)})
+    return read_layer(node, source, problems)
+
+
+def _replaced_by(path: Path) -> tuple[str, ...]:
+    """The sibling keys that a setting takes the place of."""
+    if path[0] == "inputs":
+        return (*fields.SOURCES, *fields.PARAMETERS) if len(path) == 3 and path[2] in fields.SOURCES else ()
+    if len(path) == 1 or (path[0] == "outputs" and len(path) == 3):
+        return {"tolerance": tuple(fields.TOLERANCE), "rtol": ("tolerance",), "atol": ("tolerance",)}.get(path[-1], ())
+    if path[0] == ATTRIBUTE and path[1] in fields.ATTRIBUTE_SPELLINGS:
+        return (fields.ATTRIBUTE_SPELLINGS[path[1]],)
+    return ()
+
+
+def merged(base: Layer, over: Layer) -> Layer:
+    layer = dict(base)
+    for path in over:
+        for sibling in _replaced_by(path):
+            layer.pop((*path[:-1], sibling), None)
+    layer.update(over)
+    inherited, added = base.get(("tags",)), over.get(("tags",))
+    if inherited and added and INVALID not in (inherited.value, added.value):
+        layer["tags",] = Setting(tuple(dict.fromkeys(inherited.value + added.value)), added.place)
+    return layer

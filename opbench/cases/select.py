@@ -1,0 +1,116 @@
+"""Which cases a command works on."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from opbench.cases.case import Case
+from opbench.cases.entries import find_operator, unknown_operator
+from opbench.cases.load import Loader, find_files
+from opbench.cases.nodes import Place, Problems
+from opbench.errors import OpbenchError, shorten, suggest
+from opbench.ops.spec import Operator
+from opbench.ops.user import load_operators
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A case must match one value of each filter that is given."""
+
+    paths: Sequence[Path]
+    substrings: Sequence[str] = ()
+    tags: Sequence[str] = ()
+    ops: Sequence[str] = ()
+    ids: Sequence[str] = ()
+    shard: str | None = None
+    overrides: Sequence[str] = ()
+    op_files: Sequence[Path] = ()
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether the files may name cases that this selection does not give."""
+        return any((self.substrings, self.tags, self.ops, self.ids, self.shard, self.overrides))
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: list[Case]
+    # The ids of all cases in the files, selected or not.
+    all_ids: frozenset[str]
+    user_ops: Mapping[str, Operator]
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise OpbenchError(f"--shard {text}: expected I/N with I from 1 to N, such as 2/4")
+    return int(found[1]), int(found[2])
+
+
+def shard_of(identifier: str, shards: int) -> int:
+    return int.from_bytes(hashlib.sha256(identifier.encode()).digest()[:8], "big") % shards + 1
+
+
+def load_suite(selection: Selection, *, check_memory: bool = True) -> Suite:
+    shard = parse_shard(selection.shard) if selection.shard else None
+    user_ops = load_operators(selection.op_files)
+    wanted = {name: find_operator(name, user_ops) for name in selection.ops}
+    if unknown := [f"--op: {unknown_operator(name, user_ops)}" for name, op in wanted.items() if op is None]:
+        raise OpbenchError(*unknown)
+    selection = replace(selection, ops=[op.name for op in wanted.values() if op is not None])
+
+    loader = Loader(user_ops, selection.overrides, selection.ops, selection.tags)
+    for path in find_files(selection.paths, loader.problems):
+        loader.add_file(path)
+    everything = loader.cases()
+    matching = [case for case in everything if _matches(case, selection)]
+    cases = [case for case in matching if shard is None or shard_of(case.id, shard[1]) == shard[0]]
+    if check_memory:
+        refuse_oversized(cases, loader.problems)
+    loader.problems.raise_any()
+    if not matching:
+        raise OpbenchError(_why_empty(everything, selection))
+    return Suite(cases, frozenset(case.id for case in everything), user_ops)
+
+
+def _matches(case: Case, selection: Selection) -> bool:
+    return (
+        (not selection.substrings or any(text in case.id for text in selection.substrings))
+        and (not selection.tags or any(tag in case.tags for tag in selection.tags))
+        and (not selection.ops or case.op.name in selection.ops)
+        and (not selection.ids or any(fnmatchcase(case.id, pattern) for pattern in selection.ids))
+    )
+
+
+def _why_empty(cases: list[Case], selection: Selection) -> str:
+    tags = sorted({tag for case in cases for tag in case.tags})
+    for tag in selection.tags:
+        if tag not in tags:
+            return f"no case has the tag {shorten(tag)}; {suggest(tag, tags)}"
+    return f"the selection matches none of the {len(cases)} cases; `opbench list` shows their ids"
+
+
+def refuse_oversized(cases: Sequence[Case], problems: Problems) -> None:
+    available = available_memory()
+    for case in cases:
+        if case.skip is None and case.bytes > available:
+            sizes = f"{case.bytes >> 20:,} MiB, but {available >> 20:,} MiB of memory is available"
+            message = f"the tensors of {case.dtype.name} shape {list(case.shape)} need {sizes}"
+            problems.add(Place(case.origin.source, case.origin.line), message)
+
+
+def available_memory() -> int:
+    limits = [1 << 46]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError):
+        limits += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())]
+    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container_limit).read_text()))
+    return min(limits)

@@ -1,0 +1,75 @@
+"""The command line: options and exit codes. Nothing here imports NumPy until a command runs."""
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from opbench import __version__
+from opbench.errors import OpbenchError, suggest
+
+NOTHING_JUDGED = 2
+INTERRUPTED = 130
+_MOST_PROBLEMS = 200
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        files = os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
+        return sorted(name.removesuffix(".py") for name in files if name.endswith(".py") and name[0] != "_")
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in self.list_commands(ctx):
+            return import_module(f"opbench.cli.commands.{cmd_name}").command
+        if ctx.resilient_parsing:
+            return None
+        raise click.UsageError(f"no command {cmd_name!r}; {suggest(cmd_name, self.list_commands(ctx))}", ctx)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="opbench")
+def cli() -> None:
+    """Check the precision of accelerator kernels against a float64 reference.
+
+    Exit codes: 0 the gate holds, 1 it does not, 2 nothing was judged, 130 interrupted.
+    """
+
+
+def _print_problems(problems: tuple[str, ...]) -> None:
+    from opbench.report.text import printable
+
+    for problem in problems[:_MOST_PROBLEMS]:
+        click.echo(f"error: {printable(problem)}", err=True)
+    if len(problems) > _MOST_PROBLEMS:
+        click.echo(f"... and {len(problems) - _MOST_PROBLEMS} more problems", err=True)
+
+
+def invoke(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit code. click alone would exit 1 on Ctrl-C or a crash, like a failed gate."""
+    try:
+        return cli.main(arguments, prog_name="opbench", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+    except OpbenchError as error:
+        _print_problems(error.problems)
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+        click.echo("error: opbench crashed, so nothing was judged. This is a bug in opbench.", err=True)
+    return NOTHING_JUDGED
+
+
+def main() -> NoReturn:
+    # CI systems cancel a job with SIGTERM; the reports are written all the same.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(invoke())

@@ -1,0 +1,14 @@
+from typing import Any
+
+import click
+
+from opbench.cli import options as shared
+
+
+@click.command()
+@shared.selection_options
+def command(**options: Any) -> None:
+    """Print the ids of cases, one a line."""
+    from opbench.cases.select import load_suite
+
+    click.echo("".join(f"{case.id}\n" for case in load_suite(shared.selection_from(options)).cases), nl=False)

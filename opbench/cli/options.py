@@ -1,0 +1,123 @@
+"""Options that several commands share, and the records that they become."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from opbench.backends.base import BackendSpec
+    from opbench.cases.override import ToleranceOverride
+    from opbench.cases.select import Selection
+    from opbench.report.destinations import Destinations
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Options = dict[str, Any]
+PATH = click.Path(path_type=Path, readable=False)
+REPORT_PATH = click.Path(allow_dash=True, readable=False)
+
+
+def _group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+ops_option = click.option(
+    "--ops", "op_files", multiple=True, type=PATH, metavar="FILE.py", help="Load your own operators."
+)
+selection_options = _group(
+    click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH..."),
+    click.option("-k", "substrings", multiple=True, metavar="SUBSTRING", help="Only ids that contain this."),
+    click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only cases with this tag."),
+    click.option("--op", "ops", multiple=True, metavar="NAME", help="Only this operator."),
+    click.option("--id", "ids", multiple=True, metavar="GLOB", help="Only ids that match."),
+    click.option("--shard", metavar="I/N", help="Only shard I of N, counted from 1."),
+    click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Override a case key: sim.chip=ascend950.",
+    ),
+    ops_option,
+)
+tolerance_options = _group(
+    click.option("--tolerance", metavar="NAME", help="auto or a published standard; all shows every standard."),
+    click.option("--rtol", type=float, help="Relative tolerance; give it with --atol."),
+    click.option("--atol", type=float, help="Absolute tolerance."),
+    click.option("--mismatch-ratio", type=float, help="The share of elements that may fail."),
+)
+file_option = click.option("--file", "files", multiple=True, metavar="NAME=PATH", help="Rename a tensor's file.")
+backend_options = _group(
+    click.option(
+        "--backend",
+        default="sim",
+        metavar="KERNEL",
+        help="sim (default), torch, FILE.py[:function], package.module, exec:COMMAND or dump:DIR.",
+    ),
+    click.option(
+        "--arrays",
+        type=click.Choice(["numpy", "torch"]),
+        default="numpy",
+        help="What a Python kernel is given.",
+    ),
+    click.option("--device", default="cpu", metavar="NAME", help="The torch device, such as cuda or npu:0."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, 1e6, min_open=True),
+        default=300.0,
+        metavar="S",
+        help="Seconds that your kernel may take on a case (300).",
+    ),
+    file_option,
+)
+json_option = click.option("--json", "json_path", type=REPORT_PATH, help="Write a JSON report; - is stdout.")
+report_options = _group(
+    json_option,
+    click.option("--junit-xml", type=REPORT_PATH, help="Write a JUnit XML report."),
+    click.option("--markdown", type=REPORT_PATH, help="Write a Markdown summary."),
+    click.option("--html", type=REPORT_PATH, help="Write a self-contained HTML page."),
+)
+verbosity_options = _group(
+    click.option("-q", "--quiet", is_flag=True, help="Only failures and the summary."),
+    click.option("-v", "--verbose", is_flag=True, help="Every row, and the tiling plan."),
+)
+
+
+def selection_from(options: Options) -> "Selection":
+    from opbench.cases.select import Selection
+
+    keys = ("paths", "substrings", "tags", "ops", "ids", "shard", "overrides", "op_files")
+    return Selection(**{key: options[key] for key in keys})
+
+
+def tolerance_from(options: Options) -> "ToleranceOverride":
+    from opbench.cases.override import ToleranceOverride
+
+    return ToleranceOverride(options["tolerance"], options["rtol"], options["atol"], options["mismatch_ratio"])
+
+
+def files_from(options: Options) -> dict[str, str]:
+    from opbench.tensors.layout import parse_renames
+
+    return parse_renames(options["files"])
+
+
+def backend_from(options: Options) -> "BackendSpec":
+    from opbench.backends.base import BackendSpec
+
+    return BackendSpec(
+        options["backend"], options["arrays"], options["device"], options["timeout"], files_from(options)
+    )
+
+
+def destinations_from(options: Options) -> "Destinations":
+    from opbench.report.destinations import Destinations
+
+    keys = {"--json": "json_path", "--junit-xml": "junit_xml", "--markdown": "markdown", "--html": "html"}
+    return Destinations({option: options.get(key) for option, key in keys.items()})

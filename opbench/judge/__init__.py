@@ -1,0 +1,1 @@
+"""Metrics, tolerances and standards, on arrays alone."""

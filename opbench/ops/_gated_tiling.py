@@ -1,0 +1,101 @@
+"""GeGluGradV2's three tiling paths, which the forward kernel borrows."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opbench import blocks
+from opbench.errors import Declined
+from opbench.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of
+from opbench.machine.buffer import LocalBuffer, Region, round_up
+from opbench.machine.chips import ASCEND_310P, BLOCK_BYTES, Chip
+from opbench.machine.tiling import Machine, Plan
+
+# The buffer is cut into this many equal parts, for the operands and the scratch space.
+_PARTS = {FLOAT16: 16, BFLOAT16: 18, FLOAT32: 11}
+_PARTS_950 = {
+    "tanh": {FLOAT16: 22, BFLOAT16: 26, FLOAT32: 17},
+    "erf": {FLOAT16: 26, BFLOAT16: 26, FLOAT32: 19},
+}
+_PATHS = ("whole rows", "split rows", "packed rows")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    # Upstream's maxProcCount: the elements of one operand in a tile.
+    capacity: int
+    rows_per_tile: int
+    path: str
+    key: int
+
+
+def choose_tiling(chip: Chip, fmt: Format, approximate: str, width: int) -> Tiling:
+    parts = (_PARTS_950[approximate] if chip.register_based else _PARTS)[fmt]
+    capacity = chip.buffer_bytes // parts // BLOCK_BYTES * BLOCK_BYTES // fmt.itemsize
+    group = 512 // fmt.itemsize
+    if width > capacity:
+        path, rows = 1, 1
+    elif chip != ASCEND_310P and width <= capacity // group:
+        path, rows = 2, capacity // width // group * group
+    else:
+        path, rows = 0, capacity // round_up(width, BLOCK_BYTES // fmt.itemsize)
+    key = (101 if approximate == "tanh" else 701) + {BFLOAT16: 0, FLOAT16: 100, FLOAT32: 200}[fmt] + path
+    return Tiling(capacity, rows, _PATHS[path], key)
+
+
+def as_rows(tensor: Array, dim: int) -> Array:
+    return tensor.reshape(math.prod(tensor.shape[: dim % tensor.ndim]), -1)
+
+
+def halves(tensor: Array, dim: int, activate_left: bool) -> tuple[Array, Array]:
+    """The [N, M] views of the linear value and the gate."""
+    first, second = np.split(as_rows(tensor, dim), 2, axis=1)
+    return (second, first) if activate_left else (first, second)
+
+
+def run_tiles(
+    machine: Machine,
+    approximate: str,
+    sources: Mapping[str, Array],
+    destinations: Mapping[str, Array],
+    kernel: Callable[..., tuple[Array, ...]],
+) -> Plan:
+    """Call `kernel` with a tile of each [N, M] source, and store what it returns in the destinations."""
+    m, settings, chip = machine.arithmetic, machine.settings, machine.settings.chip
+    if chip == ASCEND_310P and approximate == "erf":
+        raise Declined(f"{chip.name} has no erf GELU")
+    formats = {name: format_of(each) for name, each in {**sources, **destinations}.items()}
+    widest = max((m.dtype, *formats.values()), key=lambda fmt: fmt.itemsize)
+    rows, width = next(iter(sources.values())).shape
+    tiling = choose_tiling(chip, widest, approximate, width)
+    align, packed = BLOCK_BYTES // widest.itemsize, tiling.path == "packed rows"
+    height, piece = (
+        min(tiling.rows_per_tile, rows),
+        width if packed else min(round_up(width, align), tiling.capacity),
+    )
+    regions = [Region(name, height, piece, fmt, packed) for name, fmt in formats.items()]
+    part_bytes = tiling.capacity * widest.itemsize
+    buffer = LocalBuffer(chip, m, regions, (chip.buffer_bytes // part_bytes - len(regions)) * part_bytes, align)
+    plan = Plan(settings, rows, width, height, piece, buffer.used_bytes, f"{tiling.path}, tiling key {tiling.key}")
+    # The 310P adds unaligned rows onto a zeroed output, which turns -0 into +0.
+    adds_onto_zero = chip == ASCEND_310P and width % align != 0
+
+    def run_batch(batch: tuple[slice, slice, int]) -> None:
+        span, columns, rows_per_tile = batch
+        count = min(piece, columns.stop - columns.start)
+        tiles = (each[span, columns].reshape(-1, rows_per_tile, count) for each in sources.values())
+        results = kernel(*map(buffer.copy_in, sources, tiles))
+        for (name, destination), values in zip(destinations.items(), results, strict=True):
+            values = m.accumulate(m.cast(values, formats[name]), 0) if adds_onto_zero else values
+            destination[span, columns] = buffer.copy_out(name, values, count).reshape(span.stop - span.start, -1)
+
+    if tiling.path == "split rows":
+        whole, together = width - width % piece, max(1, settings.batch_elements // piece)
+        strips = [*blocks.spans(whole, together * piece), *([slice(whole, width)] if whole < width else [])]
+        batches = [(span, strip, 1) for span in blocks.spans(rows, together * piece // whole) for strip in strips]
+    else:
+        batches = [(batch.span, slice(0, width), batch.rows_per_tile) for batch in plan.batches]
+    blocks.for_each(run_batch, batches)
+    return plan

@@ -1,0 +1,35 @@
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opbench.blocks import spans
+from opbench.maths import narrowed
+from opbench.ops.mistakes import Mistake, narrow_formats, tile_sizes
+from opbench.ops.spec import Problem
+
+FAULTS = ("narrow-accumulator", "narrow-carry", "carry-lost", "exclusive-scan")
+
+
+def _tiled(tile: int, carried: Callable[[Any], Any], x: Any, *, axis: int) -> Any:
+    """A scan whose carry into each tile is `carried` of the previous tile's last prefix."""
+    carry: Any = 0.0
+    tiles = []
+    for span in spans(x.shape[-1], tile):
+        tiles.append(np.cumsum(x[..., span], axis=-1) + carry)
+        carry = carried(tiles[-1][..., -1:])
+    return np.concatenate(tiles, axis=-1)
+
+
+def _exclusive(x: Any, *, axis: int) -> Any:
+    return np.concatenate([0 * x[..., :1], np.cumsum(x, axis=-1)[..., :-1]], axis=-1)
+
+
+def mistakes(problem: Problem) -> Iterator[Mistake]:
+    yield Mistake("exclusive-scan", "an exclusive scan", _exclusive)
+    for tile in tile_sizes():
+        yield Mistake("carry-lost", f"a scan that restarts every {tile} elements", partial(_tiled, tile, lambda _: 0.0))
+        for fmt in narrow_formats(problem):
+            description = f"a carry rounded to {fmt.name} every {tile} elements"
+            yield Mistake("narrow-carry", description, partial(_tiled, tile, partial(narrowed, fmt=fmt)))

@@ -1,0 +1,31 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opbench.formats import Shape
+from opbench.ops.partition import Partition
+from opbench.ops.spec import Attribute, Attributes, Operator, Shapes, Tensor, checked_axis
+
+
+def cumsum(x: Any, *, axis: int) -> Any:
+    return np.cumsum(x, axis=axis)
+
+
+def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
+    checked_axis("axis", attributes["axis"], shape)
+    return {"x": shape, "y": shape, "last_row": shape[-1:]}
+
+
+OPERATOR = Operator(
+    name="cumsum",
+    summary="Inclusive prefix sums along an axis",
+    formula=cumsum,
+    inputs=(Tensor("x", "... H"),),
+    outputs=(Tensor("y", "... H"), Tensor("last_row", "H", optional=True, tail_of="y")),
+    attributes=(Attribute("axis", -1),),
+    shapes=_shapes,
+    partition=lambda op, shapes, attributes: Partition.along(attributes["axis"], shapes, ("x", "y")),
+    reduce_length=lambda name, shape, attributes: shape[attributes["axis"]],
+    algorithms=("sequential", "sklansky"),
+)

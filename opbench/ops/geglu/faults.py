@@ -1,0 +1,25 @@
+from collections.abc import Iterator
+from typing import Any
+
+from opbench.maths import stored
+from opbench.ops._gated import value_and_gate
+from opbench.ops._gated_faults import attribute_mistakes, unguarded_tanh
+from opbench.ops.geglu.formula import geglu
+from opbench.ops.mistakes import Mistake, swapping
+from opbench.ops.spec import Problem
+
+FAULTS = ("wrong-gelu", "halves-swapped", "exp-overflow", "outputs-swapped")
+
+
+def _unguarded(x: Any, *, dim: int, approximate: str, activate_left: bool) -> tuple[Any, ...]:
+    if approximate != "tanh":
+        return geglu(x, dim=dim, approximate=approximate, activate_left=activate_left)
+    value, gate = value_and_gate(x, dim, activate_left)
+    gelu = 0.5 * gate * (1 + unguarded_tanh(gate))
+    return value * stored(gelu), gelu
+
+
+def mistakes(problem: Problem) -> Iterator[Mistake]:
+    yield from attribute_mistakes(problem)
+    yield Mistake("exp-overflow", "tanh as (e-1)/(e+1) with an unguarded float32 exp", _unguarded)
+    yield swapping(geglu, 0, 1, "y and gelu")

@@ -1,0 +1,33 @@
+from collections.abc import Mapping
+from typing import Any
+
+from opbench.formats import Shape
+from opbench.maths import pointwise, stored
+from opbench.ops import _gated
+from opbench.ops.spec import Attributes, Operator, ShapeError, Shapes, Tensor, checked_axis
+
+
+def geglu(x: Any, *, dim: int, approximate: str, activate_left: bool) -> tuple[Any, ...]:
+    value, gate = _gated.value_and_gate(x, dim, activate_left)
+    gelu = pointwise(_gated.GELU[approximate], gate)
+    return value * stored(gelu), gelu
+
+
+def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
+    dim = checked_axis("dim", attributes["dim"], shape)
+    if shape[dim] % 2:
+        raise ShapeError(f"x is split in two along dim {attributes['dim']}, so {shape[dim]} must be even")
+    halved = (*shape[:dim], shape[dim] // 2, *shape[dim + 1 :])
+    return {"x": shape, "y": halved, "gelu": halved}
+
+
+OPERATOR = Operator(
+    name="geglu",
+    summary="value * GELU(gate), where both are halves of x along dim",
+    formula=geglu,
+    inputs=(Tensor("x", "... 2M"),),
+    outputs=(Tensor("y", "... M"), Tensor("gelu", "... M", optional=True)),
+    attributes=_gated.ATTRIBUTES,
+    shapes=_shapes,
+    partition=_gated.partition,
+)

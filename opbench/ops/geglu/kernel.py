@@ -1,0 +1,30 @@
+"""GeGLU forward on GeGluGradV2's tiling. The arithmetic is opbench's own design."""
+
+from collections.abc import Mapping
+
+from opbench.formats import Array
+from opbench.machine.tiling import Machine, Plan
+from opbench.ops import _gelu_programs
+from opbench.ops._gated_tiling import as_rows, halves, run_tiles
+
+
+def run(
+    machine: Machine,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    *,
+    dim: int,
+    approximate: str,
+    activate_left: bool,
+) -> Plan:
+    m = machine.arithmetic
+    program = _gelu_programs.gelu_erf if approximate == "erf" else _gelu_programs.gelu_sigmoid
+
+    def kernel(w: Array, z: Array) -> tuple[Array, ...]:
+        gelu = m.pointwise(program, z)
+        # y uses gelu as the backward pass will see it: in the tensor dtype.
+        return m.mul(w, m.cast(gelu, m.dtype)), gelu
+
+    w, z = halves(inputs["x"], dim, activate_left)
+    destinations = {name: as_rows(outputs[name], dim) for name in ("y", "gelu")}
+    return run_tiles(machine, approximate, {"w": w, "z": z}, destinations, kernel)

@@ -1,0 +1,38 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opbench.formats import Shape
+from opbench.maths import pointwise, stored
+from opbench.ops import _gated
+from opbench.ops.spec import Attributes, Operator, Shapes, Tensor, checked_axis
+
+
+def geglu_grad(dy: Any, x: Any, gelu: Any, *, dim: int, approximate: str, activate_left: bool) -> Any:
+    value, gate = _gated.value_and_gate(x, dim, activate_left)
+    d_value = gelu * dy
+    d_gate = stored(value * dy) * pointwise(_gated.GELU_SLOPE[approximate], gate)
+    return np.concatenate([d_gate, d_value] if activate_left else [d_value, d_gate], axis=dim)
+
+
+def _forward_gelu(x: Any, *, dim: int, approximate: str, activate_left: bool) -> Any:
+    return pointwise(_gated.GELU[approximate], _gated.value_and_gate(x, dim, activate_left)[1])
+
+
+def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
+    dim = checked_axis("dim", attributes["dim"], shape)
+    doubled = (*shape[:dim], 2 * shape[dim], *shape[dim + 1 :])
+    return {"dy": shape, "x": doubled, "gelu": shape, "dx": doubled}
+
+
+OPERATOR = Operator(
+    name="geglu_grad",
+    summary="The gradient of value * GELU(gate), where both are halves of x along dim",
+    formula=geglu_grad,
+    inputs=(Tensor("dy", "... M"), Tensor("x", "... 2M"), Tensor("gelu", "... M", derive=_forward_gelu)),
+    outputs=(Tensor("dx", "... 2M"),),
+    attributes=_gated.ATTRIBUTES,
+    shapes=_shapes,
+    partition=_gated.partition,
+)

@@ -1,0 +1,34 @@
+"""Ascend's GeGluGradV2."""
+
+from collections.abc import Mapping
+
+from opbench.formats import FLOAT16, Array, format_of
+from opbench.machine.chips import ASCEND_310P
+from opbench.machine.tiling import Machine, Plan
+from opbench.ops import _gelu_programs
+from opbench.ops._gated_tiling import as_rows, halves, run_tiles
+
+
+def run(
+    machine: Machine,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    *,
+    dim: int,
+    approximate: str,
+    activate_left: bool,
+) -> Plan:
+    m = machine.arithmetic
+    tanh_form = _gelu_programs.slope_clamped if machine.settings.chip == ASCEND_310P else _gelu_programs.slope_sigmoid
+    slope = _gelu_programs.slope_erf if approximate == "erf" else tanh_form
+    # In float16 both products are half multiplies. For dw that is what a nearest-even cast does anyway.
+    product_format = FLOAT16 if m.dtype == FLOAT16 else None
+    dw_format = product_format if m.precision.truncates and format_of(outputs["dx"]) == FLOAT16 else None
+
+    def kernel(dy: Array, gelu: Array, w: Array, z: Array) -> tuple[Array, ...]:
+        return m.mul(gelu, dy, dw_format), m.mul(m.mul(w, dy, product_format), m.pointwise(slope, z))
+
+    w, z = halves(inputs["x"], dim, activate_left)
+    dw, dz = halves(outputs["dx"], dim, activate_left)
+    sources = {"dy": as_rows(inputs["dy"], dim), "gelu": as_rows(inputs["gelu"], dim), "w": w, "z": z}
+    return run_tiles(machine, approximate, sources, {"dw": dw, "dz": dz}, kernel)

@@ -1,0 +1,12 @@
+from collections.abc import Iterator
+
+from opbench.ops.layernorm_grad_beta.formula import layernorm_grad_beta
+from opbench.ops.mistakes import Mistake, swapping
+from opbench.ops.spec import Problem
+
+FAULTS = ("narrow-accumulator", "narrow-carry", "outputs-swapped", "term-missing")
+
+
+def mistakes(problem: Problem) -> Iterator[Mistake]:
+    yield swapping(layernorm_grad_beta, 0, 1, "pd_gamma and pd_beta")
+    yield Mistake("term-missing", "pd_gamma as the sum of dy alone", lambda dy, res_for_gamma: (dy, dy))

@@ -1,0 +1,44 @@
+"""The JSON report. It is strict JSON: non-finite numbers are the strings "inf", "-inf" and "nan"."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from opbench import __version__
+from opbench.results import Report
+
+VERSION = 1
+
+
+def plain(value: Any) -> Any:
+    """Records, tuples and non-finite numbers as JSON can hold them."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, tuple | list):
+        return [plain(each) for each in value]
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if is_dataclass(value):
+        pairs = ((field.name, getattr(value, field.name)) for field in fields(value))
+        return {key: plain(each) for key, each in pairs if each is not None}
+    return value
+
+
+def render(report: Report) -> Iterator[str]:
+    """One case a line, so that a large report is never whole in memory."""
+    head = {
+        "version": VERSION,
+        "opbench": __version__,
+        "backend": report.backend,
+        "complete": report.complete,
+        "shard": report.shard,
+        "summary": report.summary,
+        "warnings": report.warnings,
+        "violations": report.violations,
+    }
+    yield json.dumps(head)[:-1] + ',\n "cases": ['
+    for number, case in enumerate(report.cases):
+        yield ("," if number else "") + "\n  " + json.dumps(plain(case), allow_nan=False)
+    yield "\n ]}\n"

@@ -1,0 +1,107 @@
+"""Numbers and sentences as every format shows them."""
+
+import math
+import re
+from typing import Any
+
+from opbench.results import STATUSES, CaseResult, Element, OutputResult, Report
+
+# Controls, line separators, direction overrides, and what XML or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer a terminal or break a file."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text.replace("\r\n", "\n"))
+
+
+def error_text(value: float) -> str:
+    return f"{value:.1e}" if value else "0"
+
+
+def ulp_text(value: float) -> str:
+    return f"{value:.2f}" if value < 100 else f"{value:.0f}" if value < 1e5 else f"{value:.1e}"
+
+
+def used_text(share: float) -> str:
+    """Rounded away from 100%, so that the figure never contradicts the verdict."""
+    if share <= 1:
+        return f"{math.floor(share * 1000) / 10:.1f}%"
+    if share < 9.99:
+        return f"{math.ceil(share * 100)}%"
+    return f"{share:.0f}x" if share < 1e4 else f"{share:.0e}x" if math.isfinite(share) else "inf"
+
+
+def _short(value: float) -> str:
+    digits, exponent = f"{value:.5e}".split("e")
+    return min(f"{value:g}", f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}", key=len)
+
+
+def tolerance_text(tolerance: dict[str, Any]) -> str:
+    name = str(tolerance.get("name", ""))
+    if name not in ("fixed", "auto"):
+        return name + "*" * bool(tolerance.get("pre_check"))
+    text = f"r{_short(tolerance['rtol'])} a{_short(tolerance['atol'])}" if name == "fixed" else name
+    return text + (f" m{_short(tolerance['mismatch_ratio'])}" if tolerance.get("mismatch_ratio") else "")
+
+
+COLUMNS = ("output", "max abs", "max rel", "max ULP", "mismatches", "tolerance", "used", "status")
+
+
+def output_cells(case: CaseResult, output: OutputResult) -> list[str]:
+    """One row under COLUMNS."""
+    blames_an_output = case.status in ("fail", "xfail") and not all(each.passed for each in case.outputs)
+    status = "pass" if output.passed and blames_an_output else case.status
+    figures = [
+        error_text(output.max_abs),
+        error_text(output.max_rel),
+        ulp_text(output.max_ulp),
+        str(output.mismatches),
+    ]
+    return [output.name, *figures, tolerance_text(output.tolerance), used_text(output.used), status.upper()]
+
+
+def element_text(name: str, element: Element) -> str:
+    return (
+        f"{name}[{', '.join(map(str, element.index))}] = {element.actual:.8g}, expected {element.expected:.8g}, "
+        f"allowed {error_text(element.allowed)} ({used_text(element.used)})"
+    )
+
+
+def standards_lines(output: OutputResult) -> list[str]:
+    """Under `--tolerance all`. A * marks a pre-check."""
+    verdicts = (output.standards or {}).items()
+    names = {
+        word: [name + "*" * name.startswith(("flash", "cann-l")) for name, passed in verdicts if passed == wanted]
+        for word, wanted in (("passes", True), ("fails", False))
+    }
+    return [f"{word}: {', '.join(listed)}" for word, listed in names.items() if listed]
+
+
+def failure_lines(case: CaseResult) -> list[str]:
+    """What went wrong in a case, without its id and its repro command."""
+    lines = case.message.splitlines()
+    lines += [f"likely cause: {cause.name}: {cause.evidence}" for cause in case.causes[:1]]
+    for output in case.outputs:
+        if not output.passed:
+            lines += [element_text(output.name, element) for element in output.worst[:3]]
+            lines += [f"{output.name}: {output.note}"] if output.note else []
+    return lines
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def summary_text(report: Report) -> str:
+    counts = report.summary
+    parts = [f"{counts[status]} {status}" for status in STATUSES if counts[status]]
+    warnings = len(report.warnings) + sum(len(case.warnings) for case in report.cases)
+    parts += [counted(warnings, "warning")] if warnings else []
+    shard = f", shard {report.shard}" if report.shard else ""
+    text = f"{counted(len(report.cases), 'case')} on {report.backend}{shard}" + (
+        f": {', '.join(parts)}" if parts else ""
+    )
+    return text + ("" if report.complete else " (incomplete)")

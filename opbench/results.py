@@ -1,0 +1,100 @@
+"""Plain records of what a run found. Their field names are the JSON report's keys."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+STATUSES = ("pass", "fail", "error", "skip", "xfail", "xpass", "regressed")
+BREAKS_THE_GATE = frozenset({"fail", "error", "xpass", "regressed"})
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """One element that missed its tolerance."""
+
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    allowed: float
+    used: float
+
+
+@dataclass(frozen=True, slots=True)
+class OutputResult:
+    name: str
+    dtype: str
+    passed: bool
+    tolerance: dict[str, Any]
+    size: int
+    mismatches: int
+    max_abs: float
+    max_rel: float
+    max_ulp: float
+    rmse: float
+    used: float
+    worst_index: tuple[int, ...]
+    worst: tuple[Element, ...] = ()
+    # What the figures do not say: a standard's own criteria, or the rtol and atol that would pass.
+    note: str = ""
+    # Under `--tolerance all`, whether each named standard passes.
+    standards: dict[str, bool] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    name: str
+    evidence: str
+
+
+@dataclass(frozen=True, slots=True)
+class CaseResult:
+    id: str
+    op: str
+    dtype: str
+    shape: tuple[int, ...]
+    status: str
+    seed: int
+    inputs_hash: str = ""
+    message: str = ""
+    warnings: tuple[str, ...] = ()
+    seconds: float = 0.0
+    repro: str = ""
+    causes: tuple[Cause, ...] = ()
+    outputs: tuple[OutputResult, ...] = ()
+    # Optional outputs that the kernel did not return.
+    not_checked: tuple[str, ...] = ()
+    plan: str = ""
+    # Under `--seeds`, how many ran and passed. The other fields are then those of the worst seed.
+    seeds_run: int = 1
+    seeds_passed: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    cases: list[CaseResult] = field(default_factory=list)
+    # False when the run stopped early, or a shard is missing.
+    complete: bool = True
+    shard: str | None = None
+    # About the run as a whole, not one case.
+    warnings: tuple[str, ...] = ()
+    # Reasons beyond the cases' statuses for which the gate does not hold.
+    violations: tuple[str, ...] = ()
+
+    @property
+    def summary(self) -> dict[str, int]:
+        counts = Counter(case.status for case in self.cases)
+        return {status: counts[status] for status in STATUSES}
+
+    @property
+    def exit_code(self) -> int:
+        """0 if the gate holds, 1 if it does not, 2 if nothing was judged."""
+        if any(case.status in BREAKS_THE_GATE for case in self.cases):
+            return 1
+        if all(case.status == "skip" for case in self.cases) and (self.cases or self.shard is None):
+            return 2
+        return 1 if self.violations or not self.complete else 0
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0

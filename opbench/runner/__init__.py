@@ -1,0 +1,1 @@
+"""Running cases: one at a time, on threads, on processes or on a cluster."""

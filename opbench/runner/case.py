@@ -1,0 +1,151 @@
+"""Running and judging one case."""
+
+import shlex
+import time
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from opbench.backends.base import Backend, BackendSpec, Execution
+from opbench.cases.case import Case
+from opbench.cases.inputs import inputs_hash, make_problem
+from opbench.errors import CaseError, Declined, OpbenchError
+from opbench.ops.spec import Problem
+from opbench.results import CaseResult
+from opbench.verdicts import Verdict, judge, passing_precision
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    backend: BackendSpec = field(default_factory=BackendSpec)
+    seeds: int = 1
+    repeat: int = 1
+    all_standards: bool = False
+    # Whether failing outputs get the pictures that the HTML report shows.
+    pictures: bool = False
+    # The words after the file and the id in a repro command. None when no command can repeat the run.
+    repro_arguments: tuple[str, ...] | None = ()
+
+
+def repro_command(case: Case, options: RunOptions) -> str:
+    if options.repro_arguments is None:
+        return ""
+    source = case.origin.source
+    overrides = [word for text in case.origin.overrides for word in ("--set", text)]
+    path = f"./{source}" if source.startswith("-") else source
+    return shlex.join(["opbench", "run", path, "--id", case.id, *overrides, *options.repro_arguments])
+
+
+def run_case(case: Case, backend: Backend, options: RunOptions) -> CaseResult:
+    started = time.perf_counter()
+    xfail = case.xfail or (case.sim.xfail if options.backend.is_simulator else None)
+    if case.skip is not None:
+        result = blank_result(case, "skip", case.skip)
+    else:
+        result = _run_seeds(case, backend, options, explains=xfail is None)
+    if xfail is not None and result.status == "fail":
+        result = replace(result, status="xfail", message=xfail)
+    elif xfail is not None and result.status == "pass":
+        result = replace(result, status="xpass", message=f"passed, but is expected to fail: {xfail}")
+    return replace(result, repro=repro_command(case, options), seconds=round(time.perf_counter() - started, 6))
+
+
+def blank_result(case: Case, status: str, message: str = "") -> CaseResult:
+    return CaseResult(case.id, case.op.name, case.dtype.name, case.shape, status, case.seed, message=message)
+
+
+def _run_seeds(case: Case, backend: Backend, options: RunOptions, explains: bool) -> CaseResult:
+    if options.seeds == 1:
+        return _run_seed(case, backend, options, explains)
+    worst, passed, warnings = None, 0, dict[str, None]()
+    for seed in range(case.seed, case.seed + options.seeds):
+        result = _run_seed(replace(case, seed=seed), backend, options, explains=False)
+        if result.status in ("skip", "error"):
+            return result
+        passed += result.status == "pass"
+        warnings |= dict.fromkeys(result.warnings)
+        if worst is None or _severity(result) > _severity(worst):
+            worst = result
+    assert worst is not None
+    if worst.status == "fail" and explains:
+        # A kernel that fails only now and then may pass this time; the failure stands.
+        again = _run_seed(replace(case, seed=worst.seed), backend, options, explains=True)
+        worst = again if again.status == "fail" else worst
+    rate = f"{passed} of {options.seeds} seeds pass; the worst is seed {worst.seed}"
+    message = "; ".join(filter(None, [rate, worst.message]))
+    return replace(worst, message=message, warnings=tuple(warnings), seeds_run=options.seeds, seeds_passed=passed)
+
+
+def _severity(result: CaseResult) -> tuple[bool, float]:
+    return result.status != "pass", max(output.used for output in result.outputs)
+
+
+def _run_seed(case: Case, backend: Backend, options: RunOptions, explains: bool) -> CaseResult:
+    result = blank_result(case, "error")
+    try:
+        problem = make_problem(case)
+        result = replace(result, inputs_hash=inputs_hash(case, problem.inputs))
+        return _judged(result, case, problem, backend, options, explains)
+    except Declined as reason:
+        return replace(result, status="skip", message=str(reason))
+    except (CaseError, OpbenchError) as error:
+        return replace(result, message=str(error))
+    except MemoryError:
+        return replace(result, message="out of memory")
+
+
+def _judged(
+    result: CaseResult, case: Case, problem: Problem, backend: Backend, options: RunOptions, explains: bool
+) -> CaseResult:
+    execution, verdict, messages = _repeated(case, problem, backend, options)
+    if forbidden := _forbidden_changes(case, execution):
+        messages.append(f"the kernel changed its input {', '.join(forbidden)}; list it in may_overwrite if it may")
+    result = replace(
+        result,
+        status="pass" if verdict.passed and not forbidden else "fail",
+        warnings=execution.warnings + verdict.warnings,
+        outputs=verdict.outputs,
+        not_checked=tuple(name for name in case.tolerances if name not in execution.outputs),
+        plan=execution.plan,
+    )
+    failed = [output for output in verdict.outputs if not output.passed]
+    messages += [f"{output.name}: {output.mismatches} of {output.size} elements mismatch" for output in failed]
+    if explains and failed:
+        is_auto = all(output.tolerance["name"] == "auto" for output in failed)
+        if is_auto and (precision := passing_precision(problem, execution.outputs, case.tolerances)):
+            messages.append(f"it would pass with {precision}")
+    return replace(result, message="; ".join(messages))
+
+
+def _forbidden_changes(case: Case, execution: Execution) -> list[str]:
+    return [name for name in execution.changed_inputs if name not in case.may_overwrite]
+
+
+def _repeated(
+    case: Case, problem: Problem, backend: Backend, options: RunOptions
+) -> tuple[Execution, Verdict, list[str]]:
+    """The first run that fails, or else the first run. Each run with other bits is judged afresh."""
+    first = backend.run(case, problem)
+    verdict = judge(problem, first.outputs, case.tolerances, options.all_standards)
+    varied = 0
+    for attempt in range(2, options.repeat + 1):
+        if not verdict.passed or _forbidden_changes(case, first):
+            break
+        again = backend.run(case, problem)
+        if _same_bits(first, again):
+            continue
+        varied += 1
+        other = judge(problem, again.outputs, case.tolerances, options.all_standards)
+        if not other.passed or _forbidden_changes(case, again):
+            return again, other, [f"results vary: run {attempt} of {options.repeat} fails where run 1 passed"]
+    if varied:
+        warning = f"the bits vary within the tolerance: {varied} of {options.repeat} runs differ from the first"
+        first = replace(first, warnings=(*first.warnings, warning))
+    return first, verdict, []
+
+
+def _same_bits(first: Execution, second: Execution) -> bool:
+    if first.outputs.keys() != second.outputs.keys() or first.changed_inputs != second.changed_inputs:
+        return False
+    pairs = ((tensor, second.outputs[name]) for name, tensor in first.outputs.items())
+    return all(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")) for a, b in pairs)

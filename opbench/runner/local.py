@@ -1,0 +1,144 @@
+"""Running many cases on this machine: processes across simulated cases, threads inside a large one."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
+
+from opbench import blocks
+from opbench.backends import open_backend
+from opbench.backends.base import Backend
+from opbench.cases.case import Case
+from opbench.errors import OpbenchError
+from opbench.results import CaseResult
+from opbench.runner.case import RunOptions, run_case
+
+Result = TypeVar("Result")
+
+# Work is counted in bytes of tensors, with a fixed charge for each case.
+_PER_CASE = 50_000
+_PER_CHUNK = 2_000_000
+# A case this large runs alone, on threads, so that only one is in memory at a time.
+_LARGE = 32_000_000
+
+# Forked workers inherit the job, so neither cases nor operators are pickled.
+_job: Any = None
+
+
+def run_locally(cases: Sequence[Case], options: RunOptions, jobs: int | None) -> Generator[CaseResult, None, None]:
+    """Results in the cases' order. Users' kernels share a device, so they overlap only if `jobs` asks for it."""
+    if not options.backend.is_simulator and (jobs or 1) > 1:
+        yield from _on_threads(cases, options, jobs or 1)
+        return
+    with closing(open_backend(options.backend)) as backend:
+        threads = jobs or blocks.usable_cores()
+        processes = threads if options.backend.is_simulator else 1
+        weight = options.seeds * options.repeat
+        yield from map_cases(lambda case: run_case(case, backend, options), cases, threads, processes, weight)
+
+
+def map_cases(
+    function: Callable[[Case], Result], cases: Sequence[Case], threads: int, processes: int, weight: int = 1
+) -> Generator[Result, None, None]:
+    """`function` of each case, in order. `weight` is how many times it runs a case."""
+
+    def here(chunk: range) -> Iterator[Result]:
+        for index in chunk:
+            with blocks.using_threads(threads):
+                result = function(cases[index])
+            yield result
+
+    chunks = list(_chunks(cases, weight))
+    forked = [chunk for chunk in chunks if cases[chunk[0]].bytes < _LARGE]
+    # Forking is unsafe on macOS, and absent on Windows.
+    if processes < 2 or len(forked) < 2 or sys.platform != "linux":
+        yield from here(range(len(cases)))
+        return
+    with closing(_on_processes(function, cases, forked, min(processes, len(forked)))) as finished:
+        for chunk in chunks:
+            yield from next(finished) if cases[chunk[0]].bytes < _LARGE else here(chunk)
+
+
+def _chunks(cases: Sequence[Case], weight: int) -> Iterator[range]:
+    start, work = 0, 0
+    for index, case in enumerate(cases):
+        if work and (work >= _PER_CHUNK or case.bytes >= _LARGE):
+            yield range(start, index)
+            start, work = index, 0
+        work += (_PER_CASE + case.bytes) * weight
+    if work:
+        yield range(start, len(cases))
+
+
+def _start_worker(parent: int) -> None:
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _run_chunk(chunk: range) -> list[Any]:
+    function, cases = _job
+    with blocks.using_threads(1):
+        return [function(cases[index]) for index in chunk]
+
+
+def _on_processes(
+    function: Callable[[Case], Result], cases: Sequence[Case], chunks: list[range], count: int
+) -> Generator[list[Result], None, None]:
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+    global _job
+    _job = function, cases
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
+    pending: deque[Any] = deque()
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(_run_chunk, chunk))
+            if len(pending) > 8 * count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise OpbenchError("a worker process was killed, perhaps for want of memory; try -j 1") from None
+    finally:
+        _job = None
+        for worker in set(multiprocessing.active_children()) - others if pending else ():
+            worker.terminate()
+        pool.shutdown(cancel_futures=not pending)
+
+
+def _on_threads(cases: Sequence[Case], options: RunOptions, jobs: int) -> Iterator[CaseResult]:
+    """Each thread drives a backend of its own, which does its work in another process."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    backends = [open_backend(options.backend) for _ in range(min(jobs, len(cases)))]
+    idle: deque[Backend] = deque(backends)
+
+    def run(case: Case) -> CaseResult:
+        backend = idle.pop()
+        try:
+            with blocks.using_threads(1):
+                return run_case(case, backend, options)
+        finally:
+            idle.append(backend)
+
+    pool = ThreadPoolExecutor(max(len(backends), 1))
+    try:
+        yield from pool.map(run, cases)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for backend in backends:
+            backend.close()
+        pool.shutdown()

@@ -1,0 +1,40 @@
+"""The names of raw tensor files, as Ascend's samples lay them out, and users' renames of them."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath, PureWindowsPath
+
+from opbench.errors import OpbenchError
+
+
+def input_file(name: str) -> str:
+    return f"input/input_{name}.bin"
+
+
+def output_file(name: str) -> str:
+    return f"output/{name}.bin"
+
+
+def golden_file(name: str) -> str:
+    return f"output/golden_{name}.bin"
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a relative path names something below its folder, on any system."""
+    windows = PureWindowsPath(path)
+    return bool(PurePosixPath(path).parts) and not windows.anchor and ".." not in windows.parts and "\0" not in path
+
+
+def parse_renames(texts: Iterable[str]) -> dict[str, str]:
+    """The values of `--file NAME=PATH`."""
+    files: dict[str, str] = {}
+    for text in texts:
+        name, _, path = text.partition("=")
+        if not name or not path:
+            raise OpbenchError(f"--file {text}: expected NAME=PATH, such as pd_x=output/outputPdX.bin")
+        if not stays_inside(path):
+            raise OpbenchError(f"--file {text}: the path must stay inside the case's folder")
+        path = str(PurePosixPath(path))
+        if name in files or path in files.values():
+            raise OpbenchError(f"--file {text}: another --file already has this {'name' if name in files else 'path'}")
+        files[name] = path
+    return files

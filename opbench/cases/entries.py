@@ -1,8 +1,8 @@
 """One entry of a case file, merged with its defaults and checked against its operator."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -10,12 +10,15 @@ from opbench import ops
 from opbench.cases import fields
 from opbench.cases.case import Input, Origin
 from opbench.cases.kinds import bare, choice
-from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, Path, Setting, read_value
+from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, Path, Setting, read_value, unknown_key
 from opbench.cases.nodes import Node, Place, Problems
 from opbench.errors import shorten, suggest
 from opbench.judge.rules import Tolerance
 from opbench.ops.spec import Operator
 from opbench.tensors.generate import DISTRIBUTIONS
+
+_NORMAL = Input("normal", {key: value for key, value in DISTRIBUTIONS["normal"].items() if value is not None})
+_DERIVED = Input()
 
 
 def find_operator(name: str, user_ops: Mapping[str, Operator]) -> Operator | None:
@@ -33,28 +36,36 @@ def unknown_operator(name: str, user_ops: Mapping[str, Operator]) -> str:
     return f"unknown operator {shorten(name)}; {choices}; your own operators load with --ops FILE.py"
 
 
-def attribute_name(op: Operator, typed: str) -> str | None:
-    names = [attribute.name for attribute in op.attributes]
-    spellings = (typed, typed.lower().replace("-", "_"), fields.ATTRIBUTE_SPELLINGS.get(typed.lower()))
-    return next((each for each in spellings if each in names), None)
+@lru_cache(maxsize=1024)
+def _unknown_case_key(typed: str, op: Operator) -> str:
+    """Cached, as one wrong default is met again in every entry."""
+    known = [*(attribute.name for attribute in op.attributes), *fields.CASE.fields, "cases"]
+    return unknown_key(typed, f" for {op.name}", known)
+
+
+def _unknown_parameter(key: str, source: str) -> str:
+    if source not in DISTRIBUTIONS:
+        return f"'{key}' is for a dist, and cannot go with {source}"
+    owners = " or ".join(dist for dist, parameters in DISTRIBUTIONS.items() if key in parameters)
+    return f"{source} has no parameter '{key}', only {', '.join(DISTRIBUTIONS[source])}; '{key}' is for dist: {owners}"
 
 
 def misfit(op: Operator, path: Path, setting: Setting) -> str | None:
     """Why this operator has no use for a setting, if so."""
-    if path[0] == ATTRIBUTE and attribute_name(op, path[1]) is None:
-        known = [*fields.CASE.fields, "cases", *(attribute.name for attribute in op.attributes)]
+    if path[0] == ATTRIBUTE and fields.attribute_name(op, path[1]) is None:
         if path[1] == "cases":
             return "cases: belongs at the top level of a file only"
-        return f"unknown key {shorten(path[1])} for {op.name}; {suggest(path[1], known)}"
+        return _unknown_case_key(path[1], op)
     if path[0] in ("inputs", "outputs"):
         names = [tensor.name for tensor in getattr(op, path[0])]
         if path[1] not in names:
             return f"{op.name} has no {path[0][:-1]} {shorten(path[1])}; {suggest(path[1], names)}"
     if path[0] == "sizes":
         axes = {word for tensor in op.tensors for word in tensor.pattern.split() if word.isidentifier()}
-        if op.is_builtin or path[1] not in axes:
-            choices = suggest(path[1], [] if op.is_builtin else sorted(axes))
-            return f"{op.name} has no free size {shorten(path[1])}; {choices}"
+        if op.is_builtin:
+            return f"sizes: {op.name} has no free size; its shape fixes every axis"
+        if path[1] not in axes:
+            return f"{op.name} has no free size {shorten(path[1])}; {suggest(path[1], sorted(axes))}"
     if path == ("sim", "algorithm") and setting.value is not INVALID:
         for name in setting.value:
             if bare(name) not in map(bare, op.algorithms):
@@ -79,10 +90,17 @@ class Entry:
         setting = self.layer.get(path)
         return default if setting is None or setting.value is INVALID else setting.value
 
+    @cached_property
+    def _children(self) -> dict[Path, dict[str, Any]]:
+        children: dict[Path, dict[str, Any]] = {}
+        for path, setting in self.layer.items():
+            if setting.value is not INVALID:
+                children.setdefault(path[:-1], {})[path[-1]] = setting.value
+        return children
+
     def under(self, *path: str) -> dict[str, Any]:
         """The valid settings directly below a path."""
-        children = ((key, each) for key, each in self.layer.items() if key[:-1] == path)
-        return {key[-1]: each.value for key, each in children if each.value is not INVALID}
+        return self._children.get(path) or {}
 
     def place(self, *path: str) -> Place:
         setting = self.layer.get(path)
@@ -90,11 +108,6 @@ class Entry:
 
     def report(self, path: Path, message: str) -> None:
         self.problems.add(self.place(*path), message)
-
-    @property
-    def count(self) -> int:
-        lists = [self.get(key, default=(0,)) for key in ("shape", "dtype", "seed")]
-        return math.prod(map(len, [*lists, *self.attributes.values(), *self.sim.values()]))
 
     def resolve(self) -> None:
         for path, setting in list(self.layer.items()):
@@ -115,23 +128,25 @@ class Entry:
         for tensor in self.op.outputs:
             path = ("outputs", tensor.name)
             if self.get(*path, default=True):
-                self.tolerances[tensor.name] = self._tolerance(path, shared)
-        if not self.tolerances or all(t.optional for t in self.op.outputs if t.name in self.tolerances):
+                self.tolerances[tensor.name] = self._tolerance(path, shared) if path in self.layer else shared
+        if all(tensor.optional for tensor in self.op.outputs if tensor.name in self.tolerances):
             self.report(("outputs", self.op.outputs[0].name), "outputs: at least one required output must stay on")
 
     def _resolve_attributes(self) -> None:
         given: dict[str, tuple[Any, ...]] = {}
         for typed, node in self.under(ATTRIBUTE).items():
-            attribute = next(each for each in self.op.attributes if each.name == attribute_name(self.op, typed))
-            place = self.place(ATTRIBUTE, typed)
+            name, place = fields.attribute_name(self.op, typed), self.place(ATTRIBUTE, typed)
+            attribute = next(each for each in self.op.attributes if each.name == name)
             if attribute.name in given:
-                self.problems.add(place, f"the key {shorten(typed)} repeats the attribute {attribute.name}")
+                self.problems.add(place, f"the key {shorten(typed)} repeats the attribute {attribute.name}; keep one")
             values = read_value(fields.attribute_kind(self.op, attribute), node, (typed,), place, self.problems)
             given[attribute.name] = (attribute.default,) if values is INVALID else values
         self.attributes = {each.name: given.get(each.name, (each.default,)) for each in self.op.attributes}
 
     def _input(self, name: str, can_derive: bool) -> Input:
         path = ("inputs", name)
+        if path not in self.layer:
+            return _DERIVED if can_derive else _NORMAL
         given = self.under(*path)
         layout = given.get("layout", "contiguous")
         parameters = {key: value for key, value in given.items() if key in fields.PARAMETERS}
@@ -139,8 +154,9 @@ class Entry:
             return Input("normal", layout=layout)
         source = next((key for key in ("values", "file") if key in given), given.get("dist", "normal"))
         defaults = DISTRIBUTIONS.get(source, {})
-        for key in parameters.keys() - defaults.keys():
-            self.report((*path, key), f"inputs.{name}: {source} has no parameter '{key}'; {suggest(key, defaults)}")
+        for key in parameters:
+            if key not in defaults:
+                self.report((*path, key), f"inputs.{name}: {_unknown_parameter(key, source)}")
         if "values" in given:
             return Input(values=given["values"], layout=layout)
         if "file" in given:

@@ -2,23 +2,29 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from opbench.cases import fields
 from opbench.cases.case import Case, Sim, value_text
 from opbench.cases.entries import Entry
+from opbench.cases.layers import ATTRIBUTE
 from opbench.errors import OpbenchError, shorten
 from opbench.formats import TENSOR_FORMATS, Format, Precision, Shape
 from opbench.machine.chips import CHIPS, Settings
-from opbench.ops.spec import ShapeError, Slot
+from opbench.ops.spec import Operator, ShapeError, Slot
 from opbench.tensors.files import open_tensor, same_elements, shape_text
 
 _SAFE_NAME = re.compile(r"\w[\w.+=-]*")
 _SAFE_VALUE = re.compile(r"[\w.+-]+")
 # The part of an id after the operator is a folder's name, with room for a temporary suffix.
 _LONGEST_ID = 220
+_DEFAULT_PRECISION = Precision()
+# A mapping as a cache's key.
+_Items = tuple[tuple[str, Any], ...]
 
 
 def _combinations(lists: Mapping[str, tuple[Any, ...]]) -> list[dict[str, Any]]:
@@ -26,13 +32,16 @@ def _combinations(lists: Mapping[str, tuple[Any, ...]]) -> list[dict[str, Any]]:
 
 
 def _precision(stated: Mapping[str, str]) -> Precision:
+    if not stated:
+        return _DEFAULT_PRECISION
     compute = stated.get("compute", "float32")
     modes = {key: stated[key] for key in ("rounding", "overflow", "statistics") if key in stated}
     return Precision(TENSOR_FORMATS[compute], TENSOR_FORMATS[stated.get("accumulate", compute)], **modes)
 
 
-def _sim(entry: Entry, given: dict[str, Any], promised: Mapping[str, str]) -> Sim:
-    op = entry.op
+@lru_cache(maxsize=256)
+def _sim(op: Operator, given_items: _Items, promised_items: _Items, xfail: str | None) -> Sim:
+    given, promised = dict(given_items), dict(promised_items)
     chip = CHIPS[given.get("chip", op.chips[0].name)]
     inherited = {**promised, **({"overflow": "saturate"} if chip.always_saturates else {})}
     overrides = {key: value for key, value in given.items() if key in fields.PRECISION}
@@ -52,33 +61,46 @@ def _sim(entry: Entry, given: dict[str, Any], promised: Mapping[str, str]) -> Si
         return given[key] in (None, defaults.get(key))
 
     stated = {key: value for key, value in given.items() if not is_default(key)}
-    return Sim(settings, precision, given.get("fault"), entry.get("sim", "xfail"), stated)
+    return Sim(settings, precision, given.get("fault"), xfail, stated)
+
+
+@lru_cache(maxsize=16)
+def _safe_stem(source: str) -> str:
+    # macOS spells an accent in a file's name as two characters, and ids must be the same everywhere.
+    stem = unicodedata.normalize("NFC", Path(source).stem)
+    return re.sub(r"[^\w.+=-]+", "_", stem).strip("_").lstrip(".+=-") or "case"
 
 
 def _name(entry: Entry) -> str:
     name = entry.get("name")
     if name is None:
-        stem = Path(entry.origin.source).stem if entry.origin.line else "case"
-        return re.sub(r"[^\w.+=-]+", "_", stem).strip("_").lstrip(".+=-") or "case"
+        return _safe_stem(entry.origin.source) if entry.origin.line else "case"
     if not _SAFE_NAME.fullmatch(name):
         allowed = "letters, digits and _ . + = -, starting with a letter or digit"
         entry.report(("name",), f"name: {shorten(name)} would not be safe in a shell or a path; use {allowed}")
     return name
 
 
+@lru_cache(maxsize=256)
+def _slot(shape: Shape, dtype: str) -> Slot:
+    return Slot(shape, TENSOR_FORMATS[dtype])
+
+
 def _slots(entry: Entry, shapes: Mapping[str, Shape], dtype: Format) -> dict[str, Slot]:
     slots = {}
     for role, tensors in (("inputs", entry.op.inputs), ("outputs", entry.op.outputs)):
         for tensor in tensors:
-            fmt = TENSOR_FORMATS[entry.get(role, tensor.name, "dtype", default=dtype.name)]
-            slots[tensor.name] = Slot(shapes[tensor.name], fmt)
+            own = entry.under(role, tensor.name).get("dtype")
+            slots[tensor.name] = _slot(shapes[tensor.name], own or dtype.name)
     for name, source in entry.inputs.items():
         path, shape = ("inputs", name), shapes[name]
         if source.values is not None and not same_elements(source.values.shape, shape):
             found = shape_text(source.values.shape)
             entry.report((*path, "values"), f"inputs.{name} has shape {shape_text(shape)}, but its values are {found}")
         if source.dist == "impulse" and not -len(shape) <= source.parameters["axis"] < len(shape):
-            entry.report((*path, "axis"), f"inputs.{name}: its shape {shape_text(shape)} has no such axis")
+            entry.report(
+                (*path, "axis"), f"inputs.{name}: shape {shape_text(shape)} has no axis {source.parameters['axis']}"
+            )
         if source.file is not None:
             try:
                 open_tensor(source.file, slots[name].format, shape)
@@ -87,7 +109,7 @@ def _slots(entry: Entry, shapes: Mapping[str, Shape], dtype: Format) -> dict[str
     return slots
 
 
-def case_id(entry: Entry, name: str, dtype: str, shape: Shape, differing: list[tuple[str, Any]]) -> str:
+def _case_id(entry: Entry, name: str, dtype: str, shape: Shape, differing: list[tuple[str, Any]]) -> str:
     parts = [name, dtype, "x".join(map(str, shape))]
     for key, value in sorted(differing, key=lambda item: item[0]):
         text = value_text(value)
@@ -102,7 +124,10 @@ def case_id(entry: Entry, name: str, dtype: str, shape: Shape, differing: list[t
 
 def expand(entry: Entry) -> Iterator[Case]:
     op, name, sizes, promised = entry.op, _name(entry), entry.under("sizes"), entry.under("precision")
-    sims = [_sim(entry, given, promised) for given in _combinations(entry.sim)]
+    sims = [
+        _sim(op, tuple(given.items()), tuple(promised.items()), entry.get("sim", "xfail"))
+        for given in _combinations(entry.sim)
+    ]
     listed = entry.under("outputs")
     shared: dict[str, Any] = {
         "name": name,
@@ -123,7 +148,9 @@ def expand(entry: Entry) -> Iterator[Case]:
         try:
             shapes = op.shapes(op, shape, attributes, sizes)
         except ShapeError as error:
-            entry.report(("shape",), f"shape {shape_text(shape)}: {error}")
+            # An error about an attribute starts with its name.
+            blamed = [key for key in entry.under(ATTRIBUTE) if fields.attribute_name(op, key) == str(error).split()[0]]
+            entry.report((ATTRIBUTE, blamed[0]) if blamed else ("shape",), f"shape {shape_text(shape)}: {error}")
             continue
         changed = [
             (each.name, attributes[each.name]) for each in op.attributes if attributes[each.name] != each.default
@@ -132,7 +159,7 @@ def expand(entry: Entry) -> Iterator[Case]:
             slots = _slots(entry, shapes, dtype)
             for sim, seed in itertools.product(sims, entry.get("seed", default=(0,))):
                 differing = [*changed, *sim.stated.items(), *([("seed", seed)] if seed else [])]
-                identifier = case_id(entry, name, dtype.name, shape, differing)
+                identifier = _case_id(entry, name, dtype.name, shape, differing)
                 yield Case(
                     identifier,
                     shape=shape,

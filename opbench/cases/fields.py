@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from opbench.cases import kinds
 from opbench.cases.kinds import (
@@ -125,6 +126,20 @@ CASE = Section(
 )
 
 
+def attribute_name(op: Operator, typed: str) -> str | None:
+    """The attribute that a key means, if any."""
+    names = [attribute.name for attribute in op.attributes]
+    spellings = (typed, typed.lower().replace("-", "_"), ATTRIBUTE_SPELLINGS.get(typed.lower()))
+    return next((each for each in spellings if each in names), None)
+
+
+def home_of(key: str) -> str | None:
+    """Where a key that is not a case's own belongs."""
+    homes = {"precision": PRECISION, "sim": SIM, "inputs.NAME": INPUT}
+    return next((home for home, keys in homes.items() if key in keys), None)
+
+
+@lru_cache(maxsize=256)
 def attribute_kind(op: Operator, attribute: Attribute) -> Kind:
     if attribute.choices:
         # PyTorch's and Ascend's words for the two GELUs.

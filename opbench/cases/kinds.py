@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from opbench.cases.nodes import Node
+from opbench.cases.nodes import MAX_PROBLEMS, Node
 from opbench.errors import shorten, suggest
 from opbench.formats import TENSOR_FORMATS, Array, Shape
 from opbench.tensors.files import MAX_RANK
 
-_NUMBER = r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?"
+_NUMBER = r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d+)?"
 _NON_FINITE = r"[-+]?\.?([iI][nN][fF]([iI][nN][iI][tT][yY])?|[nN][aA][nN])"
 _IS_NUMBER, _IS_NON_FINITE = re.compile(_NUMBER).fullmatch, re.compile(_NON_FINITE).fullmatch
 _IS_INTEGER = re.compile(r"[-+]?\d[\d_]{0,39}").fullmatch
-_SHAPE_SEPARATOR = re.compile(r"\s*[xX\u00d7*,]\s*|\s+")
-_WHOLE_SHAPE = re.compile(r"\d\s*[xX\u00d7*,)]")
+_SHAPE_SEPARATOR = re.compile(r"[xX\u00d7*,\uff0c]|(?<=\d) +(?=\d)")
+_TIMES, _COMMA = re.compile(r"\d *[xX\u00d7*]").search, re.compile(r"[,\uff0c]|\d +\d").search
+# In a list, 4*1024 would be one size to some people and a shape to others, so it is neither.
+_WHOLE_SHAPE = re.compile(r"\d *[xX\u00d7,\uff0c)]")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 DTYPE_SPELLINGS = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
@@ -32,7 +34,23 @@ class Invalid(Exception):
 
     def __init__(self, node: Node, message: str) -> None:
         super().__init__(message)
-        self.line = node.line
+        # Each problem's line and message. A list may have several.
+        self.found = [(node.line, message)]
+
+
+def _read_each(read: Callable[[Node], Any], items: list[Node]) -> tuple[Any, ...]:
+    values, errors = [], []
+    for item in items:
+        try:
+            values.append(read(item))
+        except Invalid as error:
+            errors.append(error)
+            if len(errors) > MAX_PROBLEMS:
+                break
+    if errors:
+        errors[0].found = [problem for error in errors for problem in error.found]
+        raise errors[0]
+    return tuple(values)
 
 
 @dataclass(frozen=True)
@@ -106,14 +124,24 @@ def choice(choices: Collection[str], spellings: Mapping[str, str] | None = None,
     """One of `choices`, whatever its case, hyphens and underscores."""
     known = {bare(text): meaning for text, meaning in {**(spellings or {}), **{c: c for c in choices}}.items()}
 
+    wanted, prefix = "one of " + ", ".join(choices), re.compile(f"^({prefixes})")
+
     def read(node: Node) -> str:
-        text = _text(node, "one of " + ", ".join(choices))
-        key = bare(re.sub(f"^({prefixes})", "", text))
+        text = _text(node, wanted)
+        key = bare(prefix.sub("", text))
         if key not in known:
-            raise Invalid(node, f"unknown value {shorten(text)}; {suggest(text, choices)}")
+            raise Invalid(node, f"unknown value {shorten(text)}; {suggest(_meant(key, known, text), choices)}")
         return known[key]
 
     return Kind(read, {"enum": [*choices, *(spellings or ())]})
+
+
+def _meant(key: str, known: Mapping[str, str], text: str) -> str:
+    """The choice that a slip in any of its spellings was aiming at, as bf61 is at bfloat16."""
+    import difflib
+
+    nearest = difflib.get_close_matches(key[:100], known, n=1, cutoff=0.7)
+    return known[nearest[0]] if nearest else text
 
 
 def bare(name: str) -> str:
@@ -128,50 +156,56 @@ def _reason(node: Node) -> str | None:
 
 
 def _names(node: Node) -> tuple[str, ...]:
+    if node.value is None:
+        return ()
     if isinstance(node.value, list):
         return tuple(_text(each, "a name") for each in node.value)
     return tuple(filter(None, map(str.strip, _text(node, "a list of names").split(","))))
+
+
+def _dimension(node: Node) -> int:
+    try:
+        return _DIMENSION.read(node)
+    except Invalid:
+        raise Invalid(node, f"a dimension must be a whole number of at least 1, found {node.describe()}") from None
 
 
 def _one_shape(node: Node) -> Shape:
     if isinstance(node.value, list):
         sizes = node.value
     else:
-        text = _text(node, "a shape such as [32, 1024]").strip("()[], ")
-        sizes = [Node(size, node.line) for size in _SHAPE_SEPARATOR.split(text, MAX_RANK + 1)] if text else []
+        text = _text(node, "a shape such as [32, 1024]").removeprefix("torch.Size").strip("()[], ")
+        if _TIMES(text) and _COMMA(text):
+            raise Invalid(node, f"{node.describe()} is not one shape; list several as [32x1024, 7x769]")
+        sizes = [Node(size.strip(), node.line) for size in _SHAPE_SEPARATOR.split(text)] if text else []
     if not 1 <= len(sizes) <= MAX_RANK:
         raise Invalid(node, f"a shape has 1 to {MAX_RANK} dimensions, found {len(sizes)}")
-    try:
-        return tuple(map(_DIMENSION.read, sizes))
-    except Invalid as error:
-        raise Invalid(
-            Node(None, error.line), f"a dimension {error}".replace("dimension exp", "dimension: exp")
-        ) from None
+    return tuple(map(_dimension, sizes))
+
+
+def _rejoined(items: list[Node]) -> list[Node]:
+    """YAML cuts [(32, 1024), (7, 769)] at every comma."""
+    joined: list[Node] = []
+    for item in items:
+        last = joined[-1].value if joined else None
+        is_open = isinstance(last, str) and last[:1] == "(" and last[-1] != ")" and last.count(",") <= MAX_RANK
+        if is_open and isinstance(item.value, str):
+            joined[-1] = Node(f"{last},{item.value}", joined[-1].line)
+        else:
+            joined.append(item)
+    return joined
 
 
 def _shapes(node: Node) -> tuple[Shape, ...]:
-    if not isinstance(node.value, list) or not node.value:
+    if not isinstance(node.value, list):
         return (_one_shape(node),)
-    # YAML cuts [(32, 1024), (7, 769)] at every comma.
-    items: list[Node] = []
-    for item in node.value:
-        last = items[-1].value if items else None
-        if (
-            isinstance(last, str)
-            and isinstance(item.value, str)
-            and last[:1] == "("
-            and last[-1] != ")"
-            and len(last) < 999
-        ):
-            items[-1] = Node(f"{last},{item.value}", items[-1].line)
-        else:
-            items.append(item)
-    whole = [not isinstance(item.value, str | None) or bool(_WHOLE_SHAPE.search(item.value or "")) for item in items]
+    items = _rejoined(node.value)
+    whole = [isinstance(item.value, list | dict) or bool(_WHOLE_SHAPE.search(item.value or "")) for item in items]
     if not any(whole):
         return (_one_shape(node),)
     if not all(whole):
         raise Invalid(node, "this list mixes shapes and bare numbers; write each shape in brackets")
-    return tuple(map(_one_shape, items))
+    return _read_each(_one_shape, items)
 
 
 def _values(node: Node) -> Array:
@@ -190,7 +224,7 @@ def several(kind: Kind) -> Kind:
     def read(node: Node) -> tuple[Any, ...]:
         if node.value == []:
             raise Invalid(node, "an empty list gives no cases")
-        return tuple(map(kind.read, node.value if isinstance(node.value, list) else [node]))
+        return _read_each(kind.read, node.value) if isinstance(node.value, list) else (kind.read(node),)
 
     return Kind(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema, "minItems": 1}]})
 

@@ -1,6 +1,7 @@
 """Settings as flat dotted paths, and how an entry's override the file's and `--set` overrides both."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from opbench.cases import fields, nodes
@@ -8,6 +9,7 @@ from opbench.cases.fields import Field, Named, Section
 from opbench.cases.kinds import FLAG, Invalid, Kind
 from opbench.cases.nodes import Node, Place, Problems
 from opbench.errors import shorten, suggest
+from opbench.ops.spec import Operator
 
 Path = tuple[str, ...]
 # The first word of the path of a top-level key that only the operator can explain.
@@ -28,8 +30,26 @@ def read_value(kind: Kind, node: Node, path: Path, place: Place, problems: Probl
     try:
         return kind.read(node)
     except Invalid as error:
-        problems.add(Place(place.source, error.line or place.line), f"{'.'.join(path)}: {error}")
+        for line, message in error.found:
+            problems.add(Place(place.source, line or place.line), f"{'.'.join(path)}: {message}")
         return INVALID
+
+
+def _example(spec: Section | Named, path: Path) -> str:
+    if not path:
+        return "`op: layernorm` (with a space after the colon; a list of cases goes under `cases:`)"
+    return f"{{{next(iter(spec.fields)) if isinstance(spec, Section) else 'NAME'}: ...}}"
+
+
+def unknown_key(typed: str, where: str, choices: Iterable[str]) -> str:
+    key, colon, _ = typed.partition(":")
+    if colon:
+        advice = f"put a space after the colon of {shorten(key)}"
+    elif home := fields.home_of(typed):
+        advice = f"it belongs under {home}"
+    else:
+        advice = suggest(typed, choices)
+    return f"unknown key {shorten(typed)}{where}; {advice}"
 
 
 class _Reader:
@@ -49,10 +69,8 @@ class _Reader:
         if isinstance(node.value, dict):
             self._read_mapping(spec, node.value, path)
         elif node.value is not None or not path:
-            example = f" such as {{{next(iter(spec.fields))}: ...}}" if isinstance(spec, Section) else " of names"
-            self._problems.add(
-                place, f"{'.'.join(path) or 'a case'}: expected a mapping{example}, found {node.describe()}"
-            )
+            found = f"expected a mapping such as {_example(spec, path)}, found {node.describe()}"
+            self._problems.add(place, f"{'.'.join(path) or 'a case'}: {found}")
 
     def _read_mapping(self, spec: Section | Named, entries: Mapping[str, tuple[int, Node]], path: Path) -> None:
         seen: dict[str, str] = {}
@@ -64,14 +82,12 @@ class _Reader:
             key = typed.lower().replace("-", "_")
             key = fields.KEY_SPELLINGS.get(key, key)
             if key in seen:
-                self._problems.add(place, f"the key {shorten(typed)} repeats {shorten(seen[key])}")
+                self._problems.add(place, f"the key {shorten(typed)} repeats {shorten(seen[key])}; keep one")
             elif key in spec.fields:
                 seen[key] = typed
                 self.read(spec.fields[key], node, (*path, key), place)
             elif path:
-                self._problems.add(
-                    place, f"unknown key {shorten(typed)} in {'.'.join(path)}; {suggest(typed, spec.fields)}"
-                )
+                self._problems.add(place, unknown_key(typed, f" in {'.'.join(path)}", spec.fields))
             else:
                 self.layer[ATTRIBUTE, typed] = Setting(node, place)
         self._check_exclusive(path, seen)
@@ -113,18 +129,32 @@ def _replaced_by(path: Path) -> tuple[str, ...]:
         return (*fields.SOURCES, *fields.PARAMETERS) if len(path) == 3 and path[2] in fields.SOURCES else ()
     if len(path) == 1 or (path[0] == "outputs" and len(path) == 3):
         return {"tolerance": tuple(fields.TOLERANCE), "rtol": ("tolerance",), "atol": ("tolerance",)}.get(path[-1], ())
-    if path[0] == ATTRIBUTE and path[1] in fields.ATTRIBUTE_SPELLINGS:
-        return (fields.ATTRIBUTE_SPELLINGS[path[1]],)
     return ()
 
 
-def merged(base: Layer, over: Layer) -> Layer:
+def merged(base: Layer, over: Layer, op: Operator | None) -> Layer:
+    """`op` says which keys are spellings of one attribute."""
     layer = dict(base)
     for path in over:
         for sibling in _replaced_by(path):
             layer.pop((*path[:-1], sibling), None)
+        if op and path[0] == ATTRIBUTE and (name := fields.attribute_name(op, path[1])):
+            for other in base:
+                if other[0] == ATTRIBUTE and fields.attribute_name(op, other[1]) == name:
+                    layer.pop(other, None)
     layer.update(over)
     inherited, added = base.get(("tags",)), over.get(("tags",))
     if inherited and added and INVALID not in (inherited.value, added.value):
         layer["tags",] = Setting(tuple(dict.fromkeys(inherited.value + added.value)), added.place)
     return layer
+
+
+def count_cases(layer: Layer) -> int:
+    """How many combinations the lists of a layer have."""
+
+    def length(path: Path, value: Any) -> int:
+        if path[0] == ATTRIBUTE:
+            return len(value.value) or 1 if isinstance(value.value, list) else 1
+        return len(value) if path[0] in ("shape", "dtype", "seed", "sim") and isinstance(value, tuple) else 1
+
+    return math.prod(length(path, setting.value) for path, setting in layer.items())

@@ -1,7 +1,10 @@
 """Finding case files and turning them into cases, with every problem reported at once."""
 
+import gc
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,25 @@ from opbench.cases import fields, nodes
 from opbench.cases.case import Case, Origin
 from opbench.cases.entries import Entry, find_operator, misfit, unknown_operator
 from opbench.cases.expand import expand
-from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, merged, read_layer, read_override
-from opbench.cases.nodes import MAX_CASES, Node, Place, Problems
-from opbench.errors import shorten, suggest
+from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, count_cases, merged, read_layer, read_override, unknown_key
+from opbench.cases.limits import MAX_CASES, TOO_MANY_CASES
+from opbench.cases.nodes import Node, Place, Problems
 from opbench.ops import builtin, builtin_names
 from opbench.ops.spec import Operator
 
 _SUFFIXES = (".yaml", ".yml")
-# Past this many problems the input is not a case file, and reading on only costs time.
-_MAX_PROBLEMS = 1000
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Loading makes millions of objects and no cycles, and searching them for cycles would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def find_files(paths: Iterable[Path], problems: Problems) -> list[Path]:
@@ -56,10 +69,14 @@ class Loader:
         self.problems = Problems()
         self._user_ops, self._wanted_ops, self._wanted_tags = user_ops, wanted_ops, wanted_tags
         self._overrides = [(text, read_override(text, self.problems)) for text in overrides]
+        self._overrides_are_faulty = self.problems.count > 0
         # For each --set that has fitted no entry so far, why not.
         self._unused: dict[str, str | None] = {}
-        self._entries: list[Entry] = []
+        # Each entry's settings, and whether reading them found a problem.
+        self._entries: deque[tuple[Layer, Origin, bool]] = deque()
         self._count = 0
+        self._operators: dict[str, Operator | None] = {}
+        self._reported: set[tuple[Place, str]] = set()
 
     def add_file(self, path: Path) -> None:
         documents = nodes.read_documents(path, self.problems)
@@ -69,89 +86,119 @@ class Loader:
             self.add_document(document, str(path))
 
     def add_document(self, document: Node, source: str) -> None:
+        known_problems = self.problems.count
         defaults = read_layer(document, source, self.problems)
+        faulty = self._overrides_are_faulty or self.problems.count > known_problems
         listed = defaults.pop((ATTRIBUTE, "cases"), None)
         if not isinstance(document.value, dict):
             return
         if listed is None:
-            self._add_entry(defaults, Origin(source, document.line))
+            self._add_entry(defaults, Origin(source, document.line), faulty)
         elif not isinstance(listed.value.value, list) or not listed.value.value:
             found = "an empty list" if listed.value.value == [] else listed.value.describe()
-            self.problems.add(listed.place, f"cases: expected a list of cases, found {found}")
+            self.problems.add(listed.place, f"cases: expected a list of cases, each after a '- ', found {found}")
         else:
             for item in listed.value.value:
-                if self._count > MAX_CASES or self.problems.count > _MAX_PROBLEMS + 20 * len(self._entries):
-                    return
+                known_problems = self.problems.count
                 layer = read_layer(item, source, self.problems)
                 if isinstance(item.value, dict):
-                    self._add_entry(merged(defaults, layer), Origin(source, item.line))
+                    layer = self._merged(defaults, layer)
+                    self._add_entry(layer, Origin(source, item.line), faulty or self.problems.count > known_problems)
 
     def _operator(self, layer: Layer) -> Operator | None:
         setting = layer.get(("op",))
-        return None if setting is None or setting.value is INVALID else find_operator(setting.value, self._user_ops)
+        if setting is None or setting.value is INVALID:
+            return None
+        if setting.value not in self._operators:
+            self._operators[setting.value] = find_operator(setting.value, self._user_ops)
+        return self._operators[setting.value]
+
+    def _merged(self, base: Layer, over: Layer) -> Layer:
+        return merged(base, over, self._operator(over if ("op",) in over else base))
+
+    def _is_wanted(self, layer: Layer) -> bool:
+        op, tags = self._operator(layer), layer.get(("tags",))
+        if op and self._wanted_ops and op.name not in self._wanted_ops:
+            return False
+        own = tags.value if tags and tags.value is not INVALID else ()
+        return not self._wanted_tags or any(tag in own for tag in self._wanted_tags)
 
     def _overridden(self, layer: Layer, origin: Origin) -> tuple[Layer, Origin]:
-        op, tags = self._operator(layer), layer.get(("tags",))
-        tagged = set(self._wanted_tags) & set(tags.value if tags and tags.value is not INVALID else ())
-        if (op and self._wanted_ops and op.name not in self._wanted_ops) or (self._wanted_tags and not tagged):
-            return layer, origin
-        applied = []
+        changed, reasons = layer, {}
         for text, override in self._overrides:
-            op = self._operator(merged(layer, override))
-            reason = next(filter(None, (misfit(op, *item) for item in override.items())), None) if op else None
-            if reason is None:
-                layer, self._unused[text] = merged(layer, override), None
-                applied.append(text)
-            else:
-                self._unused.setdefault(text, reason)
-        return layer, Origin(origin.source, origin.line, tuple(applied))
+            candidate = self._merged(changed, override)
+            op = self._operator(candidate)
+            reasons[text] = next(filter(None, (misfit(op, *item) for item in override.items())), None) if op else None
+            changed = changed if reasons[text] else candidate
+        if not (self._is_wanted(layer) or self._is_wanted(changed)):
+            return layer, origin
+        for text, reason in reasons.items():
+            self._unused[text] = reason and self._unused.get(text, reason)
+        applied = tuple(text for text, _ in self._overrides if reasons[text] is None)
+        return changed, Origin(origin.source, origin.line, applied)
 
-    def _add_entry(self, layer: Layer, origin: Origin) -> None:
+    def _add_entry(self, layer: Layer, origin: Origin, faulty: bool) -> None:
         if self._overrides:
             layer, origin = self._overridden(layer, origin)
         place = Place(origin.source, origin.line)
         if missing := [key for key in ("op", "shape", "dtype") if (key,) not in layer]:
             self.problems.add(place, f"missing {', '.join(missing)}; every case needs op, shape and dtype")
-        op = self._operator(layer)
-        if op is None:
+        self._count += count_cases(layer)
+        if self._count > MAX_CASES:
+            total = f"{self._count:,}" if self._count < 10**18 else "over 10^18"
+            self.problems.add(place, f"this makes {total} cases so far, {TOO_MANY_CASES}")
+            self.problems.raise_any()
+        if self._operator(layer) is None:
             self._check_without_operator(layer)
-            return
-        entry = Entry(op, layer, origin, self.problems)
-        entry.resolve()
-        if self._count <= MAX_CASES < self._count + entry.count:
-            total = self._count + entry.count
-            self.problems.add(place, f"this makes {total:,} cases, more than the limit of {MAX_CASES:,}")
-        self._count += entry.count
-        self._entries.append(entry)
+        else:
+            self._entries.append((layer, origin, faulty))
 
     def _check_without_operator(self, layer: Layer) -> None:
-        named = layer.get(("op",))
-        if named and named.value is not INVALID:
-            self.problems.add(named.place, unknown_operator(named.value, self._user_ops))
-        candidates = [*map(builtin, builtin_names()), *self._user_ops.values()]
-        attributes = {attribute.name for op in candidates for attribute in op.attributes}
         for path, setting in layer.items():
-            if path[0] == ATTRIBUTE and path[1] not in {*attributes, *fields.ATTRIBUTE_SPELLINGS}:
-                choices = suggest(path[1], [*fields.CASE.fields, "cases", *sorted(attributes)])
-                self.problems.add(setting.place, f"unknown key {shorten(path[1])}; {choices}")
+            if path[0] not in ("op", ATTRIBUTE) or setting.value is INVALID:
+                continue
+            typed = setting.value if path[0] == "op" else path[1]
+            # A wrong default is met again in every entry, and finding the nearest choice is slow.
+            if (setting.place, typed) in self._reported:
+                continue
+            self._reported.add((setting.place, typed))
+            if path[0] == "op":
+                self.problems.add(setting.place, unknown_operator(typed, self._user_ops))
+                continue
+            candidates = [*map(builtin, builtin_names()), *self._user_ops.values()]
+            if not any(fields.attribute_name(op, typed) for op in candidates):
+                attributes = sorted({attribute.name for op in candidates for attribute in op.attributes})
+                self.problems.add(setting.place, unknown_key(typed, "", [*fields.CASE.fields, "cases", *attributes]))
 
     def cases(self) -> list[Case]:
-        """Every case. Check `problems` before using them."""
+        """Every case, once all files are added. Check `problems` before using them."""
         for text, reason in self._unused.items():
             if reason is not None:
                 self.problems.add(Place(f"--set {text}"), reason)
         # Folded, because ids name folders and some file systems ignore case.
         cases: dict[str, Case] = {}
-        for entry in self._entries if self._count <= MAX_CASES else ():
-            known_problems, collided = self.problems.count, False
+        while self._entries:
+            layer, origin, faulty = self._entries.popleft()
+            op, known_problems = self._operator(layer), self.problems.count
+            assert op is not None
+            entry = Entry(op, layer, origin, self.problems)
+            entry.resolve()
             for case in expand(entry):
+                # A wrong value falls back to its default, so a clash of ids would be a false lead.
+                if faulty or self.problems.count > known_problems:
+                    continue
                 first = cases.setdefault(case.id.casefold(), case)
-                if first is not case and not collided and self.problems.count == known_problems:
-                    other = Place(first.origin.source, first.origin.line)
-                    remedy = "a list repeats a value" if first.origin is case.origin else "give one another name"
-                    entry.report((), f"the id {case.id} is also that of the case at {other}; {remedy}")
-                    collided = True
+                if first is not case:
+                    entry.report((), _clash(case, first))
         return list(cases.values())
+
+
+def _clash(case: Case, first: Case) -> str:
+    if first.origin is case.origin:
+        return f"two cases have the id {case.id}, because a list repeats a value; remove one"
+    message = f"the id {case.id} is also that of the case at {Place(first.origin.source, first.origin.line)}"
+    after = f" after --set {' --set '.join(case.origin.overrides)}" if case.origin.overrides else ""
+    return f"{message}{after}; give one another name"
 
 
 def cases_from(mapping: Mapping[str, Any], user_ops: Mapping[str, Operator], source: str = "case") -> list[Case]:

@@ -6,6 +6,7 @@ before memory is spent, and `1e-5`, `010` and `no` stay text until the key that 
 
 import codecs
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,21 +15,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from opbench.cases import limits
+from opbench.cases.limits import MAX_BYTES, MAX_CASES, MAX_DEPTH, Refused
 from opbench.errors import OpbenchError, shorten
 
-MAX_BYTES = 8 << 20
-MAX_DEPTH = 32
-MAX_CASES = 100_000
-# Nodes that aliases may add to a file, beyond those written out.
-MAX_ALIASED = 2_000_000
-
+# Past this many the input is not a case file, and reading on only costs time.
+MAX_PROBLEMS = 1000
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {
     None,
     "!",
-    *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")),
+    *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "seq", "map")),
 }
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH}"
+_NUMBER_START = frozenset("0123456789+-.")
+# What web pages, word processors and input methods leave in place of a space, and what joined files leave behind.
+_ODD_SPACE = re.compile("[\u00a0\u2002-\u200a\u202f\u3000]")
+_INVISIBLE = re.compile("[\ufeff\u200b]")
 
 
 class Place(NamedTuple):
@@ -53,7 +57,7 @@ class Node:
 
 
 class Problems:
-    """Everything wrong with the input, each message once."""
+    """Everything wrong with the input, each message once. Adding one too many raises them all."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[Place, str], None] = {}
@@ -62,16 +66,15 @@ class Problems:
     def add(self, place: Place, message: str) -> None:
         self._found[place, message] = None
         self.count += 1
+        if len(self._found) > MAX_PROBLEMS:
+            raise OpbenchError(f"{place.source}: stopped reading after {MAX_PROBLEMS:,} problems", *self._messages())
+
+    def _messages(self) -> list[str]:
+        return [f"{place}: {message}" for place, message in sorted(self._found, key=lambda problem: problem[0])]
 
     def raise_any(self) -> None:
         if self._found:
-            ordered = sorted(self._found, key=lambda problem: problem[0])
-            raise OpbenchError(*(f"{place}: {message}" for place, message in ordered))
-
-
-class _Refused(Exception):
-    def __init__(self, line: int, message: str) -> None:
-        self.line, self.message = line, message
+            raise OpbenchError(*self._messages())
 
 
 def read_documents(path: Path, problems: Problems) -> list[Node] | None:
@@ -98,121 +101,169 @@ def _decode(data: bytes) -> str:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     else:
         encoding = "utf-8"
-    return data.decode(encoding, "replace").lstrip("\ufeff").rstrip("\x1a")
+    text = data.decode(encoding, "replace").rstrip("\x1a")
+    return text if text.isascii() else _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
 
 
 def parse(text: str, source: str, problems: Problems, numbered: bool = True) -> list[Node] | None:
     try:
         if found := yaml.reader.Reader.NON_PRINTABLE.search(text):
             line = text.count("\n", 0, found.start()) + 1
-            raise _Refused(line, f"the control character {found.group()!r} is not allowed in YAML")
+            raise Refused(line, f"the control character {found.group()!r} is not allowed; is this a text file?")
+        limits.scan(text)
         return [each for each in _Builder(text, source, problems, numbered).documents() if each.value is not None]
-    except _Refused as refusal:
+    except Refused as refusal:
         line, message = refusal.line, refusal.message
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line = mark.line + 1 if mark else 1
-        context = error.context_mark
-        start = f" that starts on line {context.line + 1}" if context else ""
-        message = f"not valid YAML: {error.problem}" + (f", {error.context}{start}" if error.context else "")
-        if "\t" in "".join(text.splitlines()[line - 1 : line]):
-            message += "; indent with spaces, not tabs"
+        line, message = _syntax_error(error, text)
     except (yaml.YAMLError, ValueError) as error:
         line, message = 1, f"not valid YAML: {error}"
     problems.add(Place(source, line if numbered else 0), message)
     return None
 
 
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
+    mark = error.problem_mark or error.context_mark
+    lines = text.splitlines()
+    line = min(mark.line + 1, len(lines)) if mark else 1
+    if "nesting depth" in str(error.problem):
+        return line, _TOO_DEEP
+    message = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark:
+        message += f", {error.context} that starts on line {min(error.context_mark.line + 1, len(lines))}"
+    if "\t" in "".join(lines[line - 1 : line]):
+        message += "; indent with spaces, not tabs"
+    elif "mapping values" in message:
+        message += "; check the indent, the space after the colon above, and that text with ': ' in it is quoted"
+    elif "escape" in message or "hexdecimal" in message:
+        message += "; write a path with / or in single quotes"
+    elif "block" in message:
+        message += "; check the indent"
+    return line, message
+
+
 class _Builder:
     def __init__(self, text: str, source: str, problems: Problems, numbered: bool) -> None:
         self._next = _Loader(text).get_event
         self._source, self._problems, self._numbered = source, problems, numbered
-        # Each anchor's node, with its size and depth once every alias in it is expanded.
+        # Each anchor's node, with its size and height once every alias in it is expanded.
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._aliased = 0
+        self._in_this_case = 0
 
     def documents(self) -> Iterator[Node]:
         count = 0
         while not isinstance(event := self._next(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
-                if (count := count + 1) > MAX_CASES:
-                    raise _Refused(event.start_mark.line + 1, f"more than the limit of {MAX_CASES:,} cases")
-                yield self._node(self._next(), 1, False)[0]
+                self._in_this_case = 0
+                node = self._node(self._next(), 1, "")
+                # An empty document is no case, but reading them must end too.
+                if (count := count + 1) > MAX_CASES + (node.value is None):
+                    raise Refused(node.line, f"the documents of this file give {limits.TOO_MANY_CASES}")
+                yield node
 
-    def _node(self, event: Any, depth: int, in_values: bool) -> tuple[Node, int, int]:
+    def _node(self, event: Any, depth: int, key: str) -> Node:
+        """`key` is the nearest key above the node."""
         line = event.start_mark.line + 1 if self._numbered else 0
         kind = type(event)
         if kind is yaml.AliasEvent:
             return self._alias(event.anchor, line, depth)
         if event.tag not in _PLAIN_TAGS:
-            raise _Refused(line, f"the tag {shorten(event.tag)} is not allowed: a case file is plain data")
+            tag = shorten(event.tag.replace("tag:yaml.org,2002:", "!!"))
+            raise Refused(line, f"the tag {tag} is not allowed: a case file is plain data, as yaml.safe_dump writes")
         if kind is yaml.ScalarEvent:
-            if "\ufffd" in event.value:
-                raise _Refused(line, "this line is not valid UTF-8; save the file as UTF-8")
-            built = Node(None if not event.style and event.value in _NULLS else event.value, line), 1, 0
+            text = event.value
+            if "\ufffd" in text:
+                raise Refused(line, "this line is not valid UTF-8; save the file as UTF-8")
+            if len(text) > limits.MAX_TEXT:
+                raise Refused(line, f"{shorten(text)} is longer than the limit of {limits.MAX_TEXT:,} characters")
+            node = Node(None if text in _NULLS and not event.style else text, line)
+            self._in_this_case += key != "values" or text[:1] not in _NUMBER_START
         elif depth > MAX_DEPTH:
-            raise _Refused(line, f"nested deeper than the limit of {MAX_DEPTH}")
-        elif kind is yaml.SequenceStartEvent:
-            built = self._list(line, depth, in_values)
+            raise Refused(line, _TOO_DEEP)
         else:
-            built = self._mapping(line, depth)
+            node = self._list(line, depth, key) if kind is yaml.SequenceStartEvent else self._mapping(line, depth)
+            self._in_this_case += 1
+        if self._in_this_case > limits.MAX_CASE_VALUES:
+            raise Refused(line, f"one case holds more than the limit of {limits.MAX_CASE_VALUES:,} keys and values")
         if event.anchor is not None:
-            self._anchors[event.anchor] = built
-        return built
+            self._anchors[event.anchor] = node, 0, 0
+        return node
 
-    def _alias(self, name: str, line: int, depth: int) -> tuple[Node, int, int]:
+    def _alias(self, name: str, line: int, depth: int) -> Node:
         if name not in self._anchors:
-            raise _Refused(line, f"the alias {shorten('*' + name)} has no complete anchor before it")
-        _, size, height = self._anchors[name]
+            raise Refused(line, f"the alias {shorten('*' + name)} has no complete anchor before it")
+        node, size, height = self._anchors[name]
+        if not size:
+            size, height = self._extent(node)
+            self._anchors[name] = node, size, height
         self._aliased += size
-        if self._aliased > MAX_ALIASED:
-            raise _Refused(line, f"aliases expand to more than the limit of {MAX_ALIASED:,} values")
+        self._in_this_case += size
+        if self._aliased > limits.MAX_VALUES or self._in_this_case > limits.MAX_CASE_VALUES:
+            limit = f"{limits.MAX_CASE_VALUES:,} values in a case, or {limits.MAX_VALUES:,} in a file"
+            raise Refused(line, f"aliases expand to more than the limit of {limit}")
         if depth + height - 1 > MAX_DEPTH:
-            raise _Refused(line, f"nested deeper than the limit of {MAX_DEPTH}")
-        return self._anchors[name]
+            raise Refused(line, _TOO_DEEP)
+        return node
 
-    def _list(self, line: int, depth: int, in_values: bool) -> tuple[Node, int, int]:
-        items: list[Node] = []
+    def _extent(self, node: Node) -> tuple[int, int]:
+        """Size and height. Long text counts as several values, since each use of it is read again."""
+        if node.value is None or isinstance(node.value, str):
+            return 1 + len(node.value or "") // 64, 0
+        children = node.value if isinstance(node.value, list) else (each for _, each in node.value.values())
         size, height = 1, 0
-        while type(event := self._next()) is not yaml.SequenceEndEvent:
-            item, item_size, item_height = self._node(event, depth + 1, in_values)
-            items.append(item)
-            size, height = size + item_size, item_height if item_height > height else height
-            if len(items) > MAX_CASES and not in_values:
-                raise _Refused(line, f"this list gives more than the limit of {MAX_CASES:,} cases")
-        return Node(items, line), size, height + 1
+        for child_size, child_height in map(self._extent, children):
+            size, height = size + child_size, max(height, child_height)
+        return size, height + 1
 
-    def _mapping(self, line: int, depth: int) -> tuple[Node, int, int]:
+    def _list(self, line: int, depth: int, key: str) -> Node:
+        items: list[Node] = []
+        holds_cases = key == "cases" and depth == 2
+        most, counted = (limits.MAX_VALUES, "values") if key == "values" else (MAX_CASES, "cases")
+        while type(event := self._next()) is not yaml.SequenceEndEvent:
+            if len(items) == most:
+                raise Refused(line, f"this list gives more than the limit of {most:,} {counted}")
+            if holds_cases:
+                self._in_this_case = 0
+            items.append(self._node(event, depth + 1, key))
+        return Node(items, line)
+
+    def _mapping(self, line: int, depth: int) -> Node:
         entries: dict[str, tuple[int, Node]] = {}
         merged: dict[str, tuple[int, Node]] = {}
-        size, height = 1, 0
         while type(event := self._next()) is not yaml.MappingEndEvent:
-            key = self._node(event, depth + 1, False)[0]
+            key = self._node(event, depth + 1, "")
             if not isinstance(key.value, str):
-                raise _Refused(key.line, f"a key must be text, found {key.describe()}")
-            value, value_size, value_height = self._node(self._next(), depth + 1, key.value == "values")
-            size, height = size + value_size, value_height if value_height > height else height
+                raise Refused(key.line, f"a key must be text, found {key.describe()}")
+            value = self._node(self._next(), depth + 1, key.value)
             if key.value == "<<":
                 for part in value.value if isinstance(value.value, list) else [value]:
                     if not isinstance(part.value, dict):
-                        raise _Refused(key.line, f"<< merges mappings, found {part.describe()}")
+                        raise Refused(key.line, f"<< merges mappings, found {part.describe()}")
                     merged.update({name: entry for name, entry in part.value.items() if name not in merged})
             elif key.value in entries:
-                message = f"the key {shorten(key.value)} is repeated; it is also on line {entries[key.value][0]}"
-                self._problems.add(Place(self._source, key.line), message)
+                first = f"; it is also on line {entries[key.value][0]}" if self._numbered else ""
+                self._problems.add(Place(self._source, key.line), f"the key {shorten(key.value)} is repeated{first}")
+            elif len(entries) == limits.MAX_KEYS:
+                raise Refused(line, f"this mapping has more than the limit of {limits.MAX_KEYS:,} keys")
             else:
                 entries[key.value] = key.line, value
-        return Node({**merged, **entries} if merged else entries, line), size, height + 1
+        return Node({**merged, **entries} if merged else entries, line)
 
 
-def from_python(value: Any) -> Node:
+def from_python(value: Any, depth: int = 1) -> Node:
     """The tree that the same data would give if it were written as YAML."""
-    if isinstance(value, Mapping):
-        return Node({str(key): (0, from_python(each)) for key, each in value.items()})
     if isinstance(value, type):
         return Node(value.__name__)
     if hasattr(value, "tolist"):
-        return from_python(np.asarray(value, np.float64).tolist() if isinstance(value, np.ndarray) else value.tolist())
-    if isinstance(value, list | tuple | range):
-        return Node([from_python(each) for each in value])
-    return Node(None if value is None else os.fspath(value) if isinstance(value, Path) else str(value))
+        # An array of ml_dtypes' bfloat16 has the kind "V".
+        is_real = isinstance(value, np.ndarray) and value.dtype.kind in "fV" and value.dtype.names is None
+        value = (value.astype(np.float64) if is_real else value).tolist()
+    if not isinstance(value, Mapping | list | tuple | range | set | frozenset):
+        return Node(None if value is None else os.fspath(value) if isinstance(value, os.PathLike) else str(value))
+    if depth > MAX_DEPTH:
+        raise OpbenchError(f"the case is {_TOO_DEEP}")
+    if isinstance(value, Mapping):
+        return Node({str(key): (0, from_python(each, depth + 1)) for key, each in value.items()})
+    items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+    return Node([from_python(each, depth + 1) for each in items])

@@ -1,6 +1,7 @@
 """Which cases a command works on."""
 
 import hashlib
+import heapq
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from opbench.cases.case import Case
 from opbench.cases.entries import find_operator, unknown_operator
-from opbench.cases.load import Loader, find_files
+from opbench.cases.load import Loader, find_files, without_collection
 from opbench.cases.nodes import Place, Problems
 from opbench.errors import OpbenchError, shorten, suggest
 from opbench.ops.spec import Operator
@@ -57,7 +58,7 @@ def shard_of(identifier: str, shards: int) -> int:
 
 
 def load_suite(selection: Selection, *, check_memory: bool = True) -> Suite:
-    shard = parse_shard(selection.shard) if selection.shard else None
+    shard = parse_shard(selection.shard) if selection.shard is not None else None
     user_ops = load_operators(selection.op_files)
     wanted = {name: find_operator(name, user_ops) for name in selection.ops}
     if unknown := [f"--op: {unknown_operator(name, user_ops)}" for name, op in wanted.items() if op is None]:
@@ -65,9 +66,10 @@ def load_suite(selection: Selection, *, check_memory: bool = True) -> Suite:
     selection = replace(selection, ops=[op.name for op in wanted.values() if op is not None])
 
     loader = Loader(user_ops, selection.overrides, selection.ops, selection.tags)
-    for path in find_files(selection.paths, loader.problems):
-        loader.add_file(path)
-    everything = loader.cases()
+    with without_collection():
+        for path in find_files(selection.paths, loader.problems):
+            loader.add_file(path)
+        everything = loader.cases()
     matching = [case for case in everything if _matches(case, selection)]
     cases = [case for case in matching if shard is None or shard_of(case.id, shard[1]) == shard[0]]
     if check_memory:
@@ -92,13 +94,30 @@ def _why_empty(cases: list[Case], selection: Selection) -> str:
     for tag in selection.tags:
         if tag not in tags:
             return f"no case has the tag {shorten(tag)}; {suggest(tag, tags)}"
+    names = sorted({case.op.name for case in cases})
+    if selection.ops and not set(selection.ops) & set(names):
+        return f"no case is of the operator {', '.join(selection.ops)}; these files have {', '.join(names)}"
+    for pattern in selection.ids:
+        if not any(fnmatchcase(case.id, pattern) for case in cases):
+            nearest = _nearest_id(pattern, cases)
+            return f"no id matches {shorten(pattern, 300)}; the nearest is {nearest}, and -k takes part of an id"
     return f"the selection matches none of the {len(cases)} cases; `opbench list` shows their ids"
+
+
+def _nearest_id(pattern: str, cases: list[Case]) -> str:
+    import difflib
+
+    # Comparing is slow, so only the ids that share the most words are compared.
+    words = set(re.findall(r"\w+", pattern))
+    likely = heapq.nlargest(50, (case.id for case in cases), key=lambda text: sum(word in text for word in words))
+    return difflib.get_close_matches(pattern[:300], likely, n=1, cutoff=0)[0]
 
 
 def refuse_oversized(cases: Sequence[Case], problems: Problems) -> None:
     available = available_memory()
-    for case in cases:
-        if case.skip is None and case.bytes > available:
+    # The seeds and simulator settings of one shape share their slots.
+    for case in {id(case.slots): case for case in cases if case.skip is None}.values():
+        if case.bytes > available:
             sizes = f"{case.bytes >> 20:,} MiB, but {available >> 20:,} MiB of memory is available"
             message = f"the tensors of {case.dtype.name} shape {list(case.shape)} need {sizes}"
             problems.add(Place(case.origin.source, case.origin.line), message)

@@ -19,6 +19,35 @@ class Element:
     used: float
 
 
+# What a cell of a map can show, from best to worst. The first two pass.
+MAP_LEGEND = {
+    ".": "up to 50%",
+    ":": "up to 100%",
+    "x": "up to 10x",
+    "X": "up to 100x",
+    "#": "over 100x",
+    "0": "a wrong 0",
+    "I": "Inf",
+    "N": "NaN",
+}
+# The upper edges of a histogram's bins, in ULP. Two more bins follow: larger errors, and unmatched NaN or Inf.
+ULP_EDGES = (0.5, 1, 2, 4, 16, 64, 1024)
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """An output's errors in small. Its last axis gives the columns, and all the others the rows."""
+
+    # The rows and columns of the output, and of one cell of the map.
+    shape: tuple[int, ...]
+    cell: tuple[int, ...]
+    # One character of MAP_LEGEND a cell, for the worst element in it.
+    map: tuple[str, ...]
+    # For each bin of ULP_EDGES, the elements in it and the mismatches among them.
+    ulp_counts: tuple[int, ...]
+    ulp_mismatches: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class OutputResult:
     name: str
@@ -38,6 +67,9 @@ class OutputResult:
     note: str = ""
     # Under `--tolerance all`, whether each named standard passes.
     standards: dict[str, bool] | None = None
+    # Of a failing output: short sentences on where its mismatches are, and a picture of them.
+    where: tuple[str, ...] = ()
+    picture: Picture | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +99,8 @@ class CaseResult:
     # Under `--seeds`, how many ran and passed. The other fields are then those of the worst seed.
     seeds_run: int = 1
     seeds_passed: int | None = None
+    # Set if a step of the diagnosis crashed. The verdict stands.
+    diagnosis_error: str | None = None
 
 
 @dataclass(frozen=True)

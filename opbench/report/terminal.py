@@ -9,7 +9,7 @@ from typing import TextIO
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.segment import Segments
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -22,6 +22,7 @@ STYLES = {
     "XFAIL": "yellow",
     **{status.upper(): "bold red" for status in BREAKS_THE_GATE},
 }
+PRE_CHECK_NOTE = "* A pre-check: the baseline is the formula evaluated in the compute dtype."
 # A run with more passing rows than this shows only the tightest of them, unless it is verbose.
 _MOST_PASSING_ROWS = 24
 _LEFT_ALIGNED = ("case", "output", "tolerance", "status")
@@ -69,14 +70,22 @@ def _rows(case: CaseResult, verbose: bool, only: str | None = None) -> list[_Row
     return rows
 
 
+def _trimmed(segments: Iterable[Segment]) -> Text:
+    line = Text.assemble(*((each.text, each.style or "") for each in segments))
+    line.rstrip()
+    return line
+
+
 def _print_table(console: Console, rows: Sequence[_Row]) -> None:
     """Where the case column does not fit, each case gets a line of its own above its rows."""
     lines = [[text.printable(cell).replace("\n", " ") for cell in (row.case, *row.cells)] for row in rows]
     headers = ["case", *text.COLUMNS]
     widths = [max(map(cell_len, column)) for column in zip(headers, *lines, strict=True)]
-    has_case_column = sum(widths) + 2 * len(widths) - 2 <= console.width
+    names_cases = any(row.case for row in rows)
+    has_case_column = names_cases and sum(widths) + 2 * len(widths) - 2 <= console.width
     if not has_case_column:
-        headers, widths = ["case / output", *headers[2:]], [max(widths[1] + 1, 13), *widths[2:]]
+        first = "case / output" if names_cases else " output"
+        headers, widths = [first, *headers[2:]], [max(widths[1] + 1, len(first)), *widths[2:]]
     gap = 2 if sum(widths) + 2 * len(widths) - 2 <= console.width else 1
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
     for header in headers:
@@ -85,15 +94,20 @@ def _print_table(console: Console, rows: Sequence[_Row]) -> None:
         cells = [name, output] if has_case_column else [f" {output}"]
         table.add_row(*map(Text, [*cells, *figures]), Text(status, STYLES.get(status, "")))
     options = console.options.update(width=sum(widths) + gap * len(widths))
-    rendered = [Segments(line) for line in console.render_lines(table, options, pad=False, new_lines=True)]
+    rendered = [_trimmed(line) for line in console.render_lines(table, options, pad=False)]
     for header_line in rendered[:2]:
-        console.print(header_line, end="")
+        console.print(header_line)
     for row, line in zip(rows, rendered[2:], strict=True):
         if row.case and not has_case_column:
             say(console, row.case, wrap=False)
-        console.print(line, end="")
+        console.print(line)
         for note in row.below:
             say(console, note, "dim", indent=3)
+
+
+def print_case_table(console: Console, case: CaseResult) -> None:
+    """One case's rows, with nothing between them."""
+    _print_table(console, [_Row("", row.cells) for row in _rows(case, verbose=False)])
 
 
 def _tightest(cases: Iterable[CaseResult]) -> list[_Row]:
@@ -129,7 +143,7 @@ def print_tables(console: Console, cases: Sequence[CaseResult], verbose: bool = 
     if not shows_all:
         say(console, "Of the passing rows, each dtype's tightest is shown; -v shows them all.", "dim")
     if any(output.standards or output.tolerance.get("pre_check") for output in outputs):
-        say(console, "* A pre-check: the baseline is the formula evaluated in the compute dtype.", "dim")
+        say(console, PRE_CHECK_NOTE, "dim")
 
 
 def print_failure(console: Console, case: CaseResult) -> None:

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from opbench.results import STATUSES, CaseResult, Element, OutputResult, Report
+from opbench.results import STATUSES, ULP_EDGES, CaseResult, Element, OutputResult, Picture, Report
 
 # Controls, line separators, direction overrides, and what XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(
@@ -70,25 +70,50 @@ def element_text(name: str, element: Element) -> str:
     )
 
 
+def standard_text(name: str) -> str:
+    """A * marks a pre-check."""
+    return name + "*" * name.startswith(("flash", "cann-l"))
+
+
 def standards_lines(output: OutputResult) -> list[str]:
-    """Under `--tolerance all`. A * marks a pre-check."""
+    """Under `--tolerance all`."""
     verdicts = (output.standards or {}).items()
     names = {
-        word: [name + "*" * name.startswith(("flash", "cann-l")) for name, passed in verdicts if passed == wanted]
+        word: [standard_text(name) for name, passed in verdicts if passed == wanted]
         for word, wanted in (("passes", True), ("fails", False))
     }
     return [f"{word}: {', '.join(listed)}" for word, listed in names.items() if listed]
 
 
+def cause_lines(case: CaseResult, most: int = 1) -> list[str]:
+    """Empty unless the case was diagnosed."""
+    lines = [
+        f"{'also possible' if rank else 'likely cause'}: {cause.name}: {cause.evidence}"
+        for rank, cause in enumerate(case.causes[:most])
+    ]
+    if case.diagnosis_error:
+        return [*lines, f"the verdict stands, but its diagnosis crashed: {case.diagnosis_error}"]
+    return lines or ["no known fault matches this output"] * any(output.where for output in case.outputs)
+
+
 def failure_lines(case: CaseResult) -> list[str]:
     """What went wrong in a case, without its id and its repro command."""
-    lines = case.message.splitlines()
-    lines += [f"likely cause: {cause.name}: {cause.evidence}" for cause in case.causes[:1]]
-    for output in case.outputs:
-        if not output.passed:
-            lines += [element_text(output.name, element) for element in output.worst[:3]]
-            lines += [f"{output.name}: {output.note}"] if output.note else []
+    failed = [output for output in case.outputs if not output.passed]
+    lines = case.message.splitlines() + cause_lines(case)
+    lines += [f"where in {output.name}: {'; '.join(output.where)}" for output in failed if output.where]
+    for output in failed:
+        lines += [element_text(output.name, element) for element in output.worst[: 3 if len(failed) == 1 else 1]]
+        lines += [f"{output.name}: {output.note}"] if output.note else []
     return lines
+
+
+def map_caption(picture: Picture) -> str:
+    (rows, columns), (height, width) = picture.shape, picture.cell
+    cell = "one element" if height * width == 1 else f"the worst of {height} x {width}"
+    return f"{counted(rows, 'row')} x {counted(columns, 'column')}; a cell is {cell}"
+
+
+ULP_BINS = (*(f"<= {edge:g}" for edge in ULP_EDGES), f"> {ULP_EDGES[-1]:g}", "NaN, Inf")
 
 
 def counted(count: int, noun: str) -> str:

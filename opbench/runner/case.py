@@ -12,7 +12,7 @@ from opbench.cases.inputs import inputs_hash, make_problem
 from opbench.errors import CaseError, Declined, OpbenchError
 from opbench.ops.spec import Problem
 from opbench.results import CaseResult
-from opbench.verdicts import Verdict, judge, passing_precision
+from opbench.verdicts import Verdict, judge
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,12 @@ class RunOptions:
     seeds: int = 1
     repeat: int = 1
     all_standards: bool = False
-    # Whether failing outputs get the pictures that the HTML report shows.
+    # Unused: every failing output gets its picture.
     pictures: bool = False
     # The words after the file and the id in a repro command. None when no command can repeat the run.
     repro_arguments: tuple[str, ...] | None = ()
+    # Whether a failure is located and given its causes.
+    diagnoses: bool = True
 
 
 def repro_command(case: Case, options: RunOptions) -> str:
@@ -42,7 +44,7 @@ def run_case(case: Case, backend: Backend, options: RunOptions) -> CaseResult:
     if case.skip is not None:
         result = blank_result(case, "skip", case.skip)
     else:
-        result = _run_seeds(case, backend, options, explains=xfail is None)
+        result = _run_seeds(case, backend, options, explains=options.diagnoses and xfail is None)
     if xfail is not None and result.status == "fail":
         result = replace(result, status="xfail", message=xfail)
     elif xfail is not None and result.status == "pass":
@@ -110,11 +112,12 @@ def _judged(
     )
     failed = [output for output in verdict.outputs if not output.passed]
     messages += [f"{output.name}: {output.mismatches} of {output.size} elements mismatch" for output in failed]
+    result = replace(result, message="; ".join(messages))
     if explains and failed:
-        is_auto = all(output.tolerance["name"] == "auto" for output in failed)
-        if is_auto and (precision := passing_precision(problem, execution.outputs, case.tolerances)):
-            messages.append(f"it would pass with {precision}")
-    return replace(result, message="; ".join(messages))
+        from opbench.diagnose.failure import diagnosed
+
+        return diagnosed(result, case, problem, execution.outputs)
+    return result
 
 
 def _forbidden_changes(case: Case, execution: Execution) -> list[str]:

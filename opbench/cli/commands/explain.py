@@ -1,0 +1,26 @@
+import sys
+from typing import Any
+
+import click
+
+from opbench.cli import options as shared
+
+
+@click.command()
+@shared.selection_options
+@shared.tolerance_options
+@shared.backend_options
+def command(**options: Any) -> int:
+    """Show where one case goes wrong, and why.
+
+    Select exactly one case, usually with --id. If it fails, the kernel is run again on smaller shapes.
+    """
+    from opbench.explain import explain
+    from opbench.report.explain import print_explanation
+    from opbench.report.terminal import make_console
+    from opbench.runner.suite import Request
+
+    request = Request(shared.selection_from(options), shared.backend_from(options), shared.tolerance_from(options))
+    explanation = explain(request)
+    print_explanation(make_console(sys.stdout), make_console(sys.stderr), explanation)
+    return explanation.report.exit_code

@@ -1,0 +1,1 @@
+"""Locating and naming an error. A run imports this package only once a case has failed."""

@@ -1,0 +1,33 @@
+"""Everything that a run adds to a failed verdict."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opbench.cases.case import Case
+from opbench.diagnose import causes, locate
+from opbench.formats import Array
+from opbench.ops.spec import Problem
+from opbench.results import CaseResult
+from opbench.verdicts import passing_precision
+
+
+def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array]) -> CaseResult:
+    """The result with its causes and its locations. A step that crashes costs only its own part."""
+
+    def with_precision(result: CaseResult) -> CaseResult:
+        is_auto = all(output.tolerance["name"] == "auto" for output in result.outputs if not output.passed)
+        precision = is_auto and passing_precision(problem, actual, case.tolerances)
+        return replace(result, message=f"{result.message}; it would pass with {precision}") if precision else result
+
+    def with_causes(result: CaseResult) -> CaseResult:
+        return replace(result, causes=causes.find_causes(case, problem, actual, result.outputs))
+
+    def with_locations(result: CaseResult) -> CaseResult:
+        return replace(result, outputs=locate.located(problem, actual, case.tolerances, result.outputs))
+
+    for step in (with_precision, with_causes, with_locations):
+        try:
+            result = step(result)
+        except Exception as error:
+            result = replace(result, diagnosis_error=f"{type(error).__name__}: {error}".removesuffix(": "))
+    return result

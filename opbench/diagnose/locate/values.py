@@ -1,0 +1,143 @@
+"""Sentences on the values of the mismatches: their inputs, their sign, their growth, and simple laws they follow."""
+
+from collections.abc import Iterator
+from itertools import pairwise, permutations
+
+import numpy as np
+
+from opbench.diagnose.locate.regions import CHANCE
+from opbench.diagnose.locate.survey import FAILS, Survey, evenly
+from opbench.formats import Array, ulp
+
+_MOST_LINES_FITTED = 16
+# A mean square, in units of the noise, that no other law need improve on.
+_EXACT = 1e-4
+
+
+def input_range(survey: Survey) -> str:
+    """The narrowest range of one input that holds every mismatch, if few elements lie in it."""
+    found = []
+    for label, extremes in survey.extremes.items():
+        sampled = survey.sampled_input(label)
+        for name, values, (low, high) in ((label, sampled, extremes[:2]), (f"|{label}|", abs(sampled), extremes[2:])):
+            share = float(np.mean((-low <= values) & (values <= high)))
+            # Two of the values fix the range, and the two halves of an output may share theirs.
+            if 0 < share <= 0.4 and share ** max(_values_hit(survey, label) / 2 - 2, 0) < CHANCE:
+                found.append((share, len(name), name, -low, high))
+    if not found:
+        return ""
+    share, _, name, low, high = min(found)
+    span = f"is {low:.6g}" if low == high else f"is from {low:.6g} to {high:.6g}"
+    coverage = "under 1%" if share < 0.01 else f"about {share:.0%}"
+    return f"only where {name} {span}, which is {coverage} of the output"
+
+
+def _values_hit(survey: Survey, label: str) -> int:
+    """At most how many of an input's elements go with a mismatch: a row or a column may share one."""
+    strides, table = survey.inputs[label].strides, survey.levels.reshape(-1, survey.levels.shape[-1])
+    shared = [axis for axis, stride in enumerate((strides[0], strides[-1])) if not stride and table.shape[axis] > 1]
+    return min([survey.mismatches, *(int(np.count_nonzero(table.max(axis=axis) >= FAILS)) for axis in shared)])
+
+
+def bias(survey: Survey) -> str:
+    count = survey.ordinary_mismatches
+    most = max(survey.too_small, count - survey.too_small)
+    excess = (np.abs(survey.actual) - np.abs(survey.expected)) / ulp(survey.expected, survey.format)
+    excess = excess[np.isfinite(excess)]
+    if count < 20 or most < 0.95 * count or not excess.size:
+        return ""
+    is_small, median = most == survey.too_small, float(np.median(excess))
+    sentence = f"{100 * most // count}% of the wrong values are too {'small' if is_small else 'large'} in magnitude"
+    if (-median if is_small else median) < 0.2:
+        return sentence
+    return f"{sentence} (the median of |actual| - |expected| is {median:+.2g} ULP)"
+
+
+def growth(survey: Survey) -> str:
+    """An error that rises from each quarter of an axis to the next."""
+    errors, failed = np.abs(survey.actual - survey.expected), survey.sampled_failures
+    if not np.isfinite(errors).all():
+        return ""
+    rank = survey.levels.ndim
+    along = "with the index" if rank == 1 else "along each row"
+    directions = [(1, along), (0, "from row to row")]
+    if survey.line_axis != rank - 1:
+        directions = [(1, f"along axis {survey.line_axis}")]
+    for axis, direction in directions:
+        if errors.shape[axis] < 32:
+            continue
+        medians = [float(np.median(part)) for part in np.array_split(errors, 4, axis)]
+        rates = [part.mean() for part in np.array_split(failed, 4, axis)]
+        is_steady = all(later > 1.15 * earlier for earlier, later in pairwise(medians))
+        if is_steady and medians[-1] > 3 * medians[0] and rates[-1] >= max(rates[0], 0.1):
+            ends = f"{medians[0]:.1e} in the first quarter to {medians[-1]:.1e} in the last"
+            return f"the median error grows {direction}, from {ends}"
+    return ""
+
+
+def _laws(survey: Survey, lines: Array) -> Iterator[tuple[str, dict[str, Array]]]:
+    """Simplest first. Each has the terms of the error, by the letter of their factor: s scales, and c is added."""
+    expected = survey.expected[lines]
+    ones = np.ones(expected.shape)
+    yield "by a scale: actual = s * expected", {"s": expected}
+    yield "by an offset: actual = expected + c", {"c": ones}
+    # Weights and biases, which every row shares, are applied after whatever went wrong in a row.
+    shared = [label for label, each in survey.inputs.items() if each.ndim == 2 and not each.strides[0]]
+    vectors = {label: survey.sampled_input(label)[lines] for label in shared[:3]}
+    for name, vector in vectors.items():
+        yield f"by an offset: actual = expected + c * {name}", {"c": vector}
+        yield f"by a scale: actual - {name} = s * (expected - {name})", {"s": expected - vector}
+    yield "by a scale and an offset: actual = s * expected + c", {"s": expected, "c": ones}
+    for added, weight in permutations(vectors, 2):
+        law = f"by a scale and an offset: actual - {added} = s * (expected - {added}) + c * {weight}"
+        yield law, {"s": expected - vectors[added], "c": vectors[weight]}
+
+
+def line_fit(survey: Survey) -> str:
+    """A law with one or two factors a line that accounts for every element of the failing lines in the sample."""
+    errors = survey.actual - survey.expected
+    failures = survey.sampled_failures.sum(axis=1)
+    lines = np.flatnonzero((failures > 0) & np.isfinite(errors).all(axis=1))
+    lines = lines[evenly(len(lines), _MOST_LINES_FITTED)]
+    if failures[lines].sum() < max(6, 2 * len(lines)):
+        return ""
+    errors = errors[lines]
+    noise = 1.5 * np.maximum(survey.allowed[lines], ulp(survey.actual[lines], survey.format, 0.5))
+    # A law must remove two thirds of the error, and do clearly better than any simpler one.
+    sentence, to_beat = "", np.square(errors / noise).sum() / 9
+    for law, terms in _laws(survey, lines):
+        basis = np.stack(list(terms.values()), axis=-1) / noise[..., None]
+        if errors.shape[1] < len(terms) + 3 or not (np.isfinite(basis).all() and np.isfinite(to_beat)):
+            continue
+        factors, left = _fitted(basis, errors / noise)
+        if left < to_beat:
+            ranges = [_range_text(letter, factors[:, at]) for at, letter in enumerate(terms)]
+            sentence = f"{_lines_text(survey, len(lines))} off {law}, with {' and '.join(ranges)}"
+            to_beat = left / 2 if left > _EXACT * errors.size else 0.0
+    return sentence
+
+
+def _fitted(basis: Array, errors: Array) -> tuple[Array, float]:
+    """Each line's least-squares factors and the squares they leave: Inf if that is more than noise, the unit here."""
+    factors = np.linalg.pinv(basis) @ errors[..., None]
+    left = errors - (basis @ factors)[..., 0]
+    is_noise = np.mean(np.abs(left) <= 1 + 0.02 * np.abs(errors)) >= 0.995
+    return factors[..., 0], float(np.square(left).sum()) if is_noise else np.inf
+
+
+def _lines_text(survey: Survey, count: int) -> str:
+    if len(survey.actual) == 1:
+        return "the whole output is"
+    is_row = survey.line_axis == survey.levels.ndim - 1
+    one, many = ("row", "rows") if is_row else (f"{word} along axis {survey.line_axis}" for word in ("line", "lines"))
+    return f"a whole {one} is" if count == 1 else f"whole {many} ({count} checked) are"
+
+
+def _range_text(letter: str, factors: Array) -> str:
+    def shown(factor: float) -> str:
+        if letter == "c":
+            return f"{factor:.3g}"
+        return f"{1 + factor:.4g}" if abs(factor) >= 0.01 else f"1 {'-' if factor < 0 else '+'} {abs(factor):.1e}"
+
+    low, high = shown(factors.min()), shown(factors.max())
+    return f"{letter} = {low}" if low == high else f"{letter} from {low} to {high}"

@@ -1,0 +1,127 @@
+"""What `opbench explain` prints."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from opbench.explain import Explanation, Witness
+from opbench.explain.shrink import Smallest
+from opbench.report import text
+from opbench.report.terminal import PRE_CHECK_NOTE, STYLES, print_case_table, print_warnings, say
+from opbench.results import MAP_LEGEND, CaseResult, OutputResult, Picture
+
+_CELL_STYLES = dict(
+    zip(MAP_LEGEND, ("dim", "dim", "yellow", "red", "bold red", "bold blue", "magenta", "bold magenta"), strict=True)
+)
+_BAR_WIDTH = 36
+
+
+def print_explanation(console: Console, errors: Console, explanation: Explanation) -> None:
+    result = explanation.result
+    status = result.status.upper()
+    say(console, f"{status} {result.id} on {explanation.backend}", STYLES[status], wrap=False)
+    for line in result.message.splitlines():
+        say(console, line, indent=2, wrap=result.status != "error")
+    for line in text.cause_lines(result, most=len(result.causes)):
+        say(console, line, "yellow", indent=2)
+    if result.plan:
+        say(console, f"plan: {result.plan}", indent=2)
+    if result.outputs:
+        console.print()
+        print_case_table(console, result)
+        failed = [output for output in result.outputs if not output.passed]
+        for output in failed or result.outputs:
+            _print_output(console, output, explanation.witnesses[output.name])
+        _print_standards(console, result.outputs)
+    if explanation.smallest:
+        _print_smallest(console, explanation.smallest, result)
+    print_warnings(errors, explanation.report)
+
+
+def _heading(console: Console, title: str) -> None:
+    console.print()
+    say(console, title, "bold")
+
+
+def _print_output(console: Console, output: OutputResult, witnesses: Sequence[Witness]) -> None:
+    name = output.name
+    if output.where or output.note:
+        _heading(console, f"{name}: {output.mismatches} of {output.size} elements mismatch")
+        for sentence in filter(None, (*output.where, output.note)):
+            say(console, sentence, indent=2)
+    _heading(console, f"{name}: " + ("worst elements" if output.worst else "the element closest to its tolerance"))
+    for witness in witnesses:
+        say(console, text.element_text(name, witness.element), indent=2)
+        inputs = [f"{label} = {' to '.join(f'{v:.8g}' for v in values)}" for label, values in witness.inputs.items()]
+        _print_items(console, inputs, indent=6)
+    if output.picture:
+        _heading(console, f"{name}: error as a share of the tolerance")
+        _print_map(console, output.picture)
+        _heading(console, f"{name}: error in {output.dtype} ULP")
+        _print_histogram(console, output.picture)
+
+
+def _print_items(console: Console, items: Sequence[str], indent: int) -> None:
+    """Separated by commas, with line breaks only between items."""
+    lines: list[str] = []
+    for item in items:
+        if lines and indent + len(lines[-1]) + len(item) + 3 <= console.width:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(item)
+    if lines:
+        say(console, ",\n".join(lines), "dim", indent=indent, wrap=False)
+
+
+def _print_map(console: Console, picture: Picture) -> None:
+    (height, width), cells = picture.cell, len(picture.map[0])
+    margin = len(str(height * (len(picture.map) - 1))) + 2
+    say(console, text.map_caption(picture), "dim", indent=2)
+    ruler = "".join(str(cell * width).ljust(16) for cell in range(0, cells, 16)).rstrip()
+    say(console, ruler, "dim", indent=margin + 2, wrap=False)
+    for number, row in enumerate(picture.map):
+        glyphs = [(glyph, _CELL_STYLES[glyph]) for glyph in row]
+        console.print(Text.assemble((f"{number * height:{margin}} |", "dim"), *glyphs, ("|", "dim")))
+    used = set("".join(picture.map))
+    _print_items(console, [f"{glyph} {meaning}" for glyph, meaning in MAP_LEGEND.items() if glyph in used], indent=2)
+
+
+def _print_histogram(console: Console, picture: Picture) -> None:
+    bins = list(zip(text.ULP_BINS, picture.ulp_counts, picture.ulp_mismatches, strict=True))
+    filled = [at for at, count in enumerate(picture.ulp_counts) if count]
+    most = max(picture.ulp_counts)
+    digits = max(len(str(most)), len("elements"))
+    say(console, f"{'':8}  {'elements':>{digits}}  {'mismatch':>{digits}}", "dim", indent=2, wrap=False)
+    for label, count, mismatches in bins[: filled[-1] + 1]:
+        # Rounded up, so that one element among millions still shows.
+        passing, failing = (-(-each * _BAR_WIDTH // most) for each in (count - mismatches, mismatches))
+        figures = f"  {label:>8}  {count:{digits}}  {mismatches:{digits}}" + "  " * bool(count)
+        console.print(Text.assemble(figures, ("=" * passing, "green"), ("#" * failing, "red")))
+
+
+def _print_standards(console: Console, outputs: Sequence[OutputResult]) -> None:
+    _heading(console, "Every standard's verdict")
+    standards = list(outputs[0].standards or ())
+    first = max(map(len, standards), default=0) + 1
+    names = [text.printable(output.name) for output in outputs]
+    widths = [max(cell_len(name), 4) + 2 for name in names]
+    say(console, "".join(map(str.rjust, names, widths)), "dim", indent=first + 2, wrap=False)
+    for standard in standards:
+        verdicts = ["PASS" if (output.standards or {})[standard] else "FAIL" for output in outputs]
+        cells = [(verdict.rjust(width), STYLES[verdict]) for verdict, width in zip(verdicts, widths, strict=True)]
+        console.print(Text.assemble(f"  {text.standard_text(standard):{first}}", *cells))
+    say(console, PRE_CHECK_NOTE, "dim", indent=2)
+
+
+def _print_smallest(console: Console, smallest: Smallest, result: CaseResult) -> None:
+    _heading(console, "The smallest shape that fails the same way")
+    if smallest.reason:
+        say(console, f"Cannot shrink this case: {smallest.reason}.", indent=2)
+        return
+    found = f"{list(smallest.shape)}, down from {list(result.shape)}" if smallest.is_smaller else "None smaller"
+    limit = ", at which the search stopped" if smallest.was_cut_short else ""
+    say(console, f"{found}, in {text.counted(smallest.runs, 'run')}{limit}. This case loads and fails:", indent=2)
+    console.print()
+    say(console, f"# {smallest.command}\n{smallest.yaml.rstrip()}", "cyan", wrap=False)

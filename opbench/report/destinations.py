@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import TextIO
 
 from opbench.errors import OpbenchError
 from opbench.results import Report
@@ -16,7 +17,7 @@ _MODULES = {"--json": "json_report", "--junit-xml": "junit", "--markdown": "mark
 class Destinations:
     def __init__(self, paths: Mapping[str, str | None]) -> None:
         """`paths` maps options to a path, to "-" for stdout, or to None."""
-        self._paths = {option: path for option, path in paths.items() if path is not None}
+        self._paths = {key: "-" if path == "/dev/stdout" else path for key, path in paths.items() if path is not None}
         seen: dict[str, str] = {}
         for option, path in self._paths.items():
             other = seen.setdefault(path if path == "-" else os.path.realpath(path), option)
@@ -28,6 +29,13 @@ class Destinations:
     @property
     def uses_stdout(self) -> bool:
         return "-" in self._paths.values()
+
+    def spare(self, inputs: Iterable[str | Path], but: str = "") -> None:
+        """Refuse to write a report over a file that the command reads."""
+        options = {os.path.realpath(path): key for key, path in self._paths.items() if path != "-" and key != but}
+        for path in inputs if options else ():
+            if os.path.isfile(path) and (option := options.get(os.path.realpath(path))):
+                raise OpbenchError(f"{option} {self._paths[option]}: that file is an input of this command")
 
     def write(self, report: Report) -> None:
         """Every report that can be written is, even if another cannot."""
@@ -43,14 +51,25 @@ class Destinations:
     def write_text(self, option: str, parts: Iterable[str]) -> None:
         path = self._paths.get(option)
         if path == "-":
-            sys.stdout.flush()
-            sys.stdout.buffer.writelines(part.encode() for part in parts)
-            sys.stdout.buffer.flush()
+            try:
+                sys.stdout.flush()
+                sys.stdout.buffer.writelines(part.encode() for part in parts)
+                sys.stdout.buffer.flush()
+            except OSError as error:
+                discard(sys.stdout)
+                if not isinstance(error, BrokenPipeError):
+                    raise OpbenchError(f"{option} -: cannot write: {error.strerror}") from None
         elif path is not None:
             try:
                 _replace(Path(path), parts)
             except OSError as error:
                 raise OpbenchError(f"{option} {path}: cannot write: {error.strerror}") from None
+
+
+def discard(stream: TextIO) -> None:
+    """Send the rest of a broken stream nowhere, or Python's last flush would change the exit code."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _check_writable(option: str, path: Path) -> None:

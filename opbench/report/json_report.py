@@ -35,9 +35,9 @@ def render(report: Report) -> Iterator[str]:
         "complete": report.complete,
         "shard": report.shard,
         "summary": report.summary,
-        "warnings": report.warnings,
-        "violations": report.violations,
     }
+    rest = (field.name for field in fields(report) if field.name not in (*head, "cases"))
+    head |= {name: plain(getattr(report, name)) for name in rest}
     yield json.dumps(head)[:-1] + ',\n "cases": ['
     for number, case in enumerate(report.cases):
         yield ("," if number else "") + "\n  " + json.dumps(plain(case), allow_nan=False)

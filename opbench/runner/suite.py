@@ -1,16 +1,30 @@
 """A whole run: from a selection of case files to a report."""
 
-from collections.abc import Callable, Generator
+import hashlib
+import os
+import shlex
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opbench import backends
 from opbench.backends.base import BackendSpec
+from opbench.cases.case import Case
+from opbench.cases.load import find_files
+from opbench.cases.nodes import Problems
 from opbench.cases.override import ToleranceOverride
-from opbench.cases.select import Selection, Suite, load_suite, parse_shard
+from opbench.cases.select import Selection, Suite, load_suite, parse_shard, refuse_oversized, shard_of
+from opbench.errors import OpbenchError, shorten
 from opbench.results import BREAKS_THE_GATE, CaseResult, Report
 from opbench.runner.case import RunOptions
+from opbench.runner.limits import Limits, ShardReport, Split
 from opbench.runner.local import run_locally
+
+if TYPE_CHECKING:
+    from opbench.cases.known import Known
+    from opbench.runner.baseline import Baseline
 
 
 @dataclass(frozen=True)
@@ -26,13 +40,20 @@ class Request:
     stop_at_failure: bool = False
     pictures: bool = False
     strict: bool = False
+    max_skips: int | None = None
+    known: Path | None = None
+    baselines: Sequence[Path] = ()
+    baseline_factor: float = 2.0
+    # A Dask scheduler's address, or "local".
+    cluster: str | None = None
+
+    @property
+    def shard(self) -> str | None:
+        return "{}/{}".format(*parse_shard(self.selection.shard)) if self.selection.shard else None
 
     def load(self) -> Suite:
         """The selected cases with their final tolerances, once the backend has been checked."""
-        op_files = [*self.selection.op_files, *backends.operator_files(self.backend)]
-        suite = load_suite(replace(self.selection, op_files=op_files))
-        backends.check_backend(self.backend, suite.cases)
-        return replace(suite, cases=[self.tolerance.applied(case) for case in suite.cases])
+        return _load(self).suite
 
     def options(self) -> RunOptions:
         selection = self.selection
@@ -48,29 +69,116 @@ class Request:
         return RunOptions(self.backend, self.seeds, self.repeat, self.tolerance.shows_all, self.pictures, repro)
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    suite: Suite
+    op_files: list[Path]
+    split: Split
+    # The ids that the --known file reaches, and a warning for each entry that reaches none.
+    known_ids: set[str]
+    stale: list[str]
+
+
+def _load(request: Request) -> _Loaded:
+    selection, problems = request.selection, Problems()
+    index, count = parse_shard(selection.shard or "1/1")
+    known: list[Known] = []
+    if request.known is not None:
+        from opbench.cases.known import read_known
+
+        known = read_known(request.known)
+        selection = replace(selection, paths=_files_but(request.known, selection.paths))
+    op_files = [*selection.op_files, *backends.operator_files(request.backend)]
+    # The shard is taken here, since its report says where its cases stand in the whole.
+    whole = load_suite(replace(selection, op_files=op_files, shard=None), check_memory=False)
+    positions = [at for at, case in enumerate(whole.cases) if count == 1 or shard_of(case.id, count) == index]
+    cases, known_ids = [], set()
+    for case in map(whole.cases.__getitem__, positions):
+        if entry := next((each for each in known if each.matches(case.id)), None):
+            case = entry.applied(case)
+            known_ids.add(case.id)
+        cases.append(request.tolerance.applied(case))
+    # A remote worker has its own memory and devices, and checks them itself.
+    if request.cluster in (None, "local"):
+        refuse_oversized(cases, problems)
+        problems.raise_any()
+        backends.check_backend(request.backend, cases)
+    # Under --id, as in a repro command, the other files may not have been given.
+    unused = [] if selection.ids else [each for each in known if not any(map(each.matches, whole.all_ids))]
+    stale = [f"{each.place}: the entry {shorten(each.pattern, 300)} is stale: it matches no case" for each in unused]
+    digest = hashlib.sha256("\n".join(sorted(case.id for case in whole.cases)).encode()).hexdigest()[:16]
+    split = Split(digest, tuple(positions), Limits(request.strict, request.max_skips))
+    return _Loaded(replace(whole, cases=cases), op_files, split, known_ids, stale)
+
+
+def _files_but(known: Path, paths: Sequence[Path]) -> list[Path]:
+    problems = Problems()
+    files = [path for path in find_files(paths, problems) if os.path.realpath(path) != os.path.realpath(known)]
+    problems.raise_any()
+    if not files:
+        raise OpbenchError(f"{known} is the --known file, and the paths hold no other case file")
+    return files
+
+
 class Run:
     """Creating one checks all its input. `report` is valid at any time, also after an interrupt."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.suite = request.load()
-        self._results: list[CaseResult] = []
+        self._baseline: Baseline | None = None
+        if request.baselines:
+            from opbench.runner import baseline
 
-    def _start(self) -> Generator[CaseResult, None, None]:
-        return run_locally(self.suite.cases, self._request.options(), self._request.jobs)
+            self._baseline = baseline.Baseline(request.baselines, request.baseline_factor)
+        self._loaded = _load(request)
+        self.suite = self._loaded.suite
+        self._results: list[CaseResult] = []
+        self._warnings = list(self._loaded.stale)
+        if self._baseline:
+            self._warnings += self._baseline.warnings(request.backend.name, self.suite.all_ids, request.selection.ids)
+
+    def _start(self, cases: Sequence[Case], options: RunOptions) -> Generator[CaseResult, None, None]:
+        if self._request.cluster is None:
+            return run_locally(cases, options, self._request.jobs)
+        from opbench.runner.cluster import run_on_cluster
+
+        return run_on_cluster(self._request.cluster, cases, options, self._loaded.op_files, self._request.jobs)
+
+    def _on_baseline_seeds(self) -> dict[str, dict[int, CaseResult]]:
+        """Under `--seeds` a report keeps only the worst seed, so the baseline's own is run once more."""
+        if self._baseline is None or self._request.seeds == 1:
+            return {}
+        cases = [
+            replace(case, seed=seed)
+            for case in self.suite.cases
+            for seed in sorted(self._baseline.seeds_of(case.id))
+            if 0 <= seed - case.seed < self._request.seeds
+        ]
+        found: dict[str, dict[int, CaseResult]] = {}
+        with closing(self._start(cases, replace(self._request.options(), seeds=1, pictures=False))) as results:
+            for result in results:
+                if result.outputs:
+                    found.setdefault(result.id, {})[result.seed] = result
+        return found
 
     def execute(self, on_result: Callable[[CaseResult], None] = lambda result: None) -> None:
-        with closing(self._start()) as results:
+        by_seed = self._on_baseline_seeds()
+        with closing(self._start(self.suite.cases, self._request.options())) as results:
             for result in results:
+                if result.repro and result.id in self._loaded.known_ids:
+                    result = replace(result, repro=f"{result.repro} --known {shlex.quote(str(self._request.known))}")
+                if self._baseline:
+                    result = self._baseline.compared(result, by_seed.get(result.id, {}))
                 self._results.append(result)
                 on_result(result)
                 if self._request.stop_at_failure and result.status in BREAKS_THE_GATE:
                     break
 
     def report(self) -> Report:
-        request = self._request
-        shard = "{}/{}".format(*parse_shard(request.selection.shard)) if request.selection.shard else None
-        complete = len(self._results) == len(self.suite.cases)
-        warned = sum(len(result.warnings) for result in self._results)
-        violations = (f"--strict: {warned} warnings",) if request.strict and warned else ()
-        return Report(request.backend.name, list(self._results), complete, shard, violations=violations)
+        request, results, split = self._request, list(self._results), self._loaded.split
+        complete = len(results) == len(self.suite.cases)
+        report = Report(request.backend.name, results, complete, request.shard, tuple(self._warnings))
+        report = replace(report, violations=split.limits.violations(report))
+        if request.shard is None:
+            return report
+        return ShardReport(**vars(report), split=replace(split, positions=split.positions[: len(results)]))

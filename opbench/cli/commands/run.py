@@ -1,12 +1,17 @@
 import time
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from opbench.cli import INTERRUPTED
 from opbench.cli import options as shared
+from opbench.errors import OpbenchError
 
 COUNT = click.IntRange(1)
+FACTOR = click.FloatRange(1)
+_RUNNING = ("seeds", "repeat", "jobs", "stop_at_failure", "cluster")
+_GATING = ("known", "baselines", "baseline_factor", "max_skips", "strict")
 
 
 @click.command()
@@ -17,6 +22,18 @@ COUNT = click.IntRange(1)
 @click.option("--repeat", type=COUNT, default=1, metavar="N", help="Run the kernel N times, to find races.")
 @click.option("-x", "stop_at_failure", is_flag=True, help="Stop at the first failure.")
 @click.option("-j", "--jobs", type=COUNT, metavar="N", help="Cases at once (sim: every core; your kernel: 1).")
+@click.option("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler; local starts one.")
+@click.option("--known", type=shared.PATH, metavar="FILE.yaml", help="This backend's known failures and skips.")
+@click.option(
+    "--baseline",
+    "baselines",
+    multiple=True,
+    type=shared.PATH,
+    metavar="REPORT.json",
+    help="Fail cases whose error has grown since this report.",
+)
+@click.option("--baseline-factor", type=FACTOR, default=2.0, metavar="X", help="How far an error may grow (2).")
+@click.option("--max-skips", type=click.IntRange(0), metavar="N", help="More skips than this fail the gate.")
 @click.option("--strict", is_flag=True, help="A warning fails the gate.")
 @shared.verbosity_options
 @shared.report_options
@@ -28,6 +45,7 @@ def command(**options: Any) -> int:
     started = time.perf_counter()
     from opbench.cli.output import deliver
     from opbench.report.progress import progress_bar
+    from opbench.results import Report
     from opbench.runner.suite import Request, Run
 
     destinations = shared.destinations_from(options)
@@ -36,9 +54,20 @@ def command(**options: Any) -> int:
         shared.backend_from(options),
         shared.tolerance_from(options),
         pictures=options["html"] is not None,
-        **{key: options[key] for key in ("seeds", "repeat", "jobs", "stop_at_failure", "strict")},
+        **{key: options[key] for key in (*_RUNNING, *_GATING)},
     )
-    run = Run(request)
+    named = [*options["paths"], *options["op_files"], options["known"] or "", options["backend"].rsplit(":", 1)[0]]
+    destinations.spare(named)
+    destinations.spare(request.baselines, but="--json")
+    try:
+        run = Run(request)
+    except KeyboardInterrupt:
+        # An earlier run's reports must not be taken for this one's. A baseline among them is worth more, though.
+        with suppress(OpbenchError):
+            destinations.spare(request.baselines)
+            deliver(Report(request.backend.name, complete=False, shard=request.shard), destinations, options)
+        return INTERRUPTED
+    destinations.spare({case.origin.source for case in run.suite.cases})
     interrupted = False
     try:
         with progress_bar(len(run.suite.cases), enabled=not options["quiet"]) as advance:

@@ -1,0 +1,206 @@
+"""Running cases on a Dask distributed scheduler. Descriptions and the user's files travel; generated tensors do not."""
+
+import logging
+import pickle
+import time
+import uuid
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from opbench import __version__, blocks
+from opbench.cases.case import Case
+from opbench.errors import OpbenchError
+from opbench.results import CaseResult
+from opbench.runner import remote
+from opbench.runner.case import RunOptions, blank_result, repro_command
+from opbench.runner.shipping import backend_template, pack, with_imports
+
+_LOOPBACK = "127.0.0.1"
+# Small cases travel together, since a task costs the scheduler about as much as one of them costs a worker.
+_BATCH_CASES = 16
+_BATCH_BYTES = 2_000_000
+_BATCHES_AHEAD = 16
+_POLL_SECONDS = 1.0
+
+
+def run_on_cluster(
+    address: str, cases: Sequence[Case], options: RunOptions, op_files: Sequence[Path], jobs: int | None
+) -> Generator[CaseResult, None, None]:
+    """Results in the cases' order. `jobs` is the number of workers that "local" starts."""
+    try:
+        import distributed
+    except ImportError:
+        raise OpbenchError("--cluster needs Dask distributed; install opbench with its extra: '.[cluster]'") from None
+    if options.backend.function is not None:
+        raise OpbenchError("a function cannot be sent to a cluster; name its file as the backend")
+    if not cases:
+        return
+    words, template = backend_template(options.backend.name)
+    code = with_imports([*op_files, *(word for word in words if isinstance(word, Path))])
+    job = remote.Job(options, (words, template), [path.resolve() for path in op_files], list(map(pack, code)))
+    with ExitStack() as stack:
+        workers = jobs or (blocks.usable_cores() if options.backend.is_simulator else 1)
+        target = stack.enter_context(_local_cluster(workers)) if address == "local" else address
+        try:
+            client = stack.enter_context(distributed.Client(target, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise OpbenchError(f"--cluster {address}: cannot reach the scheduler: {error}") from None
+        try:
+            yield from _Dispatch(client, address, job).results(cases)
+        except (OSError, CancelledError) as error:
+            raise OpbenchError(f"--cluster {address}: lost the scheduler or a worker: {error}") from None
+
+
+def _local_cluster(workers: int) -> Any:
+    from distributed import LocalCluster, Security
+
+    # Dask opens an HTTP port even without a dashboard, on every interface unless it is given an address.
+    quiet = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host=_LOOPBACK,
+        protocol="tcp://",
+        security=Security(require_encryption=False),
+        dashboard_address=None,
+        scheduler_kwargs=quiet,
+        memory_limit=0,
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _entry_point() -> Callable[..., Any]:
+    """A nested function is sent whole, so it also runs on a worker that has another opbench or none."""
+
+    def call(version: str, name: str, token: str, *arguments: bytes) -> bytes | str | None:
+        try:
+            import opbench
+        except ImportError:
+            return "no opbench"
+        if (found := getattr(opbench, "__version__", "of no version")) != version:
+            return f"opbench {found}"
+        import distributed
+
+        from opbench.runner import remote
+
+        if name == "run":
+            return remote.run_batch(token, distributed.get_worker().state.nthreads, *arguments)
+        if name == "end":
+            remote.end_run(token)
+        return None
+
+    return call
+
+
+def _batches(cases: Sequence[Case], workers: int, weight: int) -> Iterator[Sequence[Case]]:
+    most = min(_BATCH_CASES, len(cases) // (8 * workers) + 1)
+    start, work = 0, 0
+    for end, case in enumerate(cases, 1):
+        work += case.bytes * weight
+        if end - start == most or work >= _BATCH_BYTES or end == len(cases):
+            yield cases[start:end]
+            start, work = end, 0
+
+
+class _Dispatch:
+    def __init__(self, client: Any, address: str, job: remote.Job) -> None:
+        self._client, self._address, self._options = client, address, job.options
+        self._token, self._call = uuid.uuid4().hex, _entry_point()
+        self._job = self._hold(job)
+        self._data: dict[str, Any] = {}
+        self._workers = 0
+
+    def results(self, cases: Sequence[Case]) -> Iterator[CaseResult]:
+        pending: deque[tuple[Sequence[Case], Any]] = deque()
+        try:
+            self._await_workers()
+            for worker, found in self._on_every_worker("check", on_error="raise").items():
+                self._refuse_other_version(found, f"the worker {worker}")
+            for batch in _batches(cases, self._workers, self._options.seeds * self._options.repeat):
+                pending.append((batch, self._submit(batch)))
+                while len(pending) > _BATCHES_AHEAD * self._workers:
+                    yield from self._collect(*pending.popleft())
+            while pending:
+                yield from self._collect(*pending.popleft())
+        finally:
+            if self._client.status == "running":
+                with suppress(Exception):
+                    self._on_every_worker("end", on_error="ignore", callback_timeout=10)
+
+    def _on_every_worker(self, name: str, **keys: Any) -> dict[str, Any]:
+        return self._client.run(self._call, __version__, name, self._token, **keys)
+
+    def _hold(self, value: object) -> Any:
+        """As a task's result, which unlike scattered data is made again when its worker dies."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(bytes, pickle.dumps(value), key=f"opbench-file-{uuid.uuid4().hex}")
+
+    def _submit(self, batch: Sequence[Case]) -> Any:
+        paths = sorted({path for case in batch for path in remote.data_files(case).values()})
+        for path in paths:
+            if path not in self._data:
+                self._data[path] = self._hold(pack(path))
+        described = pickle.dumps(list(map(remote.describe, batch)))
+        arguments = self._job, described, *map(self._data.__getitem__, paths)
+        key = f"opbench-{uuid.uuid4().hex}"
+        return self._client.submit(self._call, __version__, "run", self._token, *arguments, key=key)
+
+    def _await_workers(self) -> None:
+        limit, started, told = self._options.backend.timeout, time.monotonic(), False
+        while not (workers := self._live_workers()):
+            waited = time.monotonic() - started
+            if waited > limit:
+                raise OpbenchError(
+                    f"--cluster {self._address}: the scheduler has had no workers for {limit:g} s; "
+                    "start some with `dask worker`, or wait longer with --timeout"
+                )
+            if waited > 2 * _POLL_SECONDS and not told:
+                told = True
+                logging.getLogger("opbench").warning("The scheduler has no workers; waiting up to %g s.", limit)
+            time.sleep(0.1)
+        self._workers = workers
+
+    def _live_workers(self) -> int:
+        if self._client.status != "running":
+            raise ConnectionError("the connection was closed")
+        return len(self._client.nthreads())
+
+    def _refuse_other_version(self, found: object, worker: str) -> None:
+        if isinstance(found, str):
+            raise OpbenchError(
+                f"--cluster {self._address}: {worker} has {found}, but this is opbench {__version__}; "
+                "install the same version on every worker"
+            )
+
+    def _collect(self, batch: Sequence[Case], future: Any, is_retry: bool = False) -> Iterator[CaseResult]:
+        from distributed import KilledWorker
+
+        while True:
+            try:
+                answer = future.result(_POLL_SECONDS)
+                break
+            except TimeoutError:
+                if future.status == "error":
+                    raise
+                self._await_workers()
+            except KilledWorker:
+                # Dask gives up on all that a dying worker held, so each case gets a try of its own.
+                for case in batch:
+                    yield from [self._killer(case)] if is_retry else self._collect([case], self._submit([case]), True)
+                return
+        self._refuse_other_version(answer, "a worker")
+        results = pickle.loads(answer)
+        if isinstance(results, OpbenchError):
+            raise OpbenchError(*(f"on a worker: {problem}" for problem in results.problems))
+        yield from results
+
+    def _killer(self, case: Case) -> CaseResult:
+        result = blank_result(case, "error", "every worker that ran this case died, perhaps for want of memory")
+        return replace(result, repro=repro_command(case, self._options))

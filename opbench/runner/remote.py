@@ -1,0 +1,142 @@
+"""What a cluster's worker does. It keeps one backend open between cases, and runs one case at a time."""
+
+import atexit
+import os
+import pickle
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from opbench import backends, blocks
+from opbench.backends.base import Backend
+from opbench.cases.case import Case
+from opbench.cases.load import cases_from
+from opbench.cases.nodes import Problems
+from opbench.cases.select import refuse_oversized
+from opbench.cases.write import to_mapping
+from opbench.errors import OpbenchError
+from opbench.ops.user import load_operators
+from opbench.results import CaseResult
+from opbench.runner.case import RunOptions, blank_result, repro_command, run_case
+from opbench.runner.shipping import Depot, Parcel
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all cases of a run share."""
+
+    options: RunOptions
+    backend: tuple[list[str | Path], str]
+    op_files: list[Path]
+    code: list[Parcel]
+
+
+@dataclass(frozen=True)
+class Description:
+    mapping: dict[str, Any]
+    # Fields of the case that a mapping cannot state, or need not give back exactly.
+    kept: dict[str, Any]
+
+
+def data_files(case: Case) -> dict[str, str]:
+    """The path of each input that comes from a file. A link keeps its own suffix, which tells the format."""
+    files = {name: source.file for name, source in case.inputs.items() if source.file is not None}
+    return {name: os.path.join(file.parent.resolve(), file.name) for name, file in files.items()}
+
+
+def describe(case: Case) -> Description:
+    mapping = to_mapping(replace(case, skip=None, xfail=None))
+    for name, path in data_files(case).items():
+        mapping["inputs"][name]["file"] = path
+    return Description(mapping, {key: getattr(case, key) for key in ("id", "origin", "skip", "xfail", "tolerances")})
+
+
+class _Session:
+    def __init__(self, token: str, job: Job) -> None:
+        self.token, self._job = token, job
+        self.depot = Depot(job.code)
+        self._spec = replace(job.options.backend, name=self.depot.backend_name(*job.backend))
+        self._backend: Backend | None = None
+
+    def run(self, descriptions: list[Description], threads: int) -> list[CaseResult]:
+        user_ops = load_operators(map(self.depot.place, self._job.op_files))
+        if self._backend is None:
+            self._backend = backends.open_backend(self._spec)
+        results = []
+        for description in descriptions:
+            if self.token in _ended:
+                break
+            inputs = {
+                name: {**keys, "file": str(self.depot.place(keys["file"]))} if "file" in keys else keys
+                for name, keys in description.mapping.get("inputs", {}).items()
+            }
+            (case,) = cases_from(description.mapping | ({"inputs": inputs} if inputs else {}), user_ops)
+            with blocks.using_threads(threads):
+                result = self._run_case(replace(case, **description.kept), self._backend)
+            results.append(replace(result, message=self._as_typed(result.message)))
+        return results
+
+    def _run_case(self, case: Case, backend: Backend) -> CaseResult:
+        problems = Problems()
+        refuse_oversized([case], problems)
+        try:
+            problems.raise_any()
+        except OpbenchError as error:
+            return replace(blank_result(case, "error", str(error)), repro=repro_command(case, self._job.options))
+        return run_case(case, backend, self._job.options)
+
+    def _as_typed(self, message: str) -> str:
+        return self.depot.unplaced(message.replace(self._spec.name, self._job.options.backend.name))
+
+    def close_backend(self) -> None:
+        if self._backend is not None:
+            self._backend.close()
+
+
+# A worker has one device, whatever its threads.
+_one_at_a_time = threading.Lock()
+_session: _Session | None = None
+_ended: set[str] = set()
+
+
+def run_batch(token: str, threads: int, job: bytes, batch: bytes, *data: bytes) -> bytes:
+    """Everything is pickled here, so that the scheduler needs no opbench. Gives results, or an OpbenchError."""
+    global _session
+    with _one_at_a_time:
+        if token in _ended:
+            return pickle.dumps([])
+        if _session is None or _session.token != token:
+            _close_session()
+            _session = _Session(token, pickle.loads(job))
+        for parcel in data:
+            _session.depot.add(pickle.loads(parcel))
+        try:
+            return pickle.dumps(_session.run(pickle.loads(batch), threads))
+        except OpbenchError as error:
+            return pickle.dumps(OpbenchError(*map(_session.depot.unplaced, error.problems)))
+        finally:
+            if token in _ended:
+                _close_session()
+
+
+def end_run(token: str) -> None:
+    """Also stops a kernel in the middle of a case, whose thread then tidies up."""
+    _ended.add(token)
+    if (session := _session) is not None and session.token == token:
+        session.close_backend()
+        if _one_at_a_time.acquire(timeout=1):
+            try:
+                if _session is session:
+                    _close_session()
+            finally:
+                _one_at_a_time.release()
+
+
+@atexit.register
+def _close_session() -> None:
+    global _session
+    session, _session = _session, None
+    if session is not None:
+        session.close_backend()
+        session.depot.close()

@@ -1,0 +1,140 @@
+"""The user's files that a cluster's workers need, and finding or recreating them on a worker."""
+
+import ast
+import hashlib
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from opbench.errors import OpbenchError
+
+
+@dataclass(frozen=True)
+class Parcel:
+    path: str
+    data: bytes
+    is_program: bool = False
+
+
+def pack(path: str) -> Parcel:
+    try:
+        return Parcel(path, Path(path).read_bytes(), os.access(path, os.X_OK))
+    except OSError as error:
+        raise OpbenchError(f"{path}: cannot read: {error.strerror}") from None
+
+
+def _imported(source: Path, root: Path) -> Iterator[Path]:
+    """The modules and packages under `root` that a file's import statements name."""
+    try:
+        tree = ast.parse(source.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        start, prefix = root, ""
+        if isinstance(node, ast.ImportFrom):
+            start = source.parents[min(node.level, len(source.parents)) - 1] if node.level else root
+            prefix = node.module or ""
+        for alias in node.names:
+            place = start
+            for part in filter(None, f"{prefix}.{alias.name}".split(".")):
+                place /= part
+                yield from filter(Path.is_file, (place / "__init__.py", place.with_name(f"{part}.py")))
+
+
+def with_imports(files: Iterable[Path]) -> list[str]:
+    """These files, and the Python files beside them that they import."""
+    found: dict[Path, None] = {}
+    for file in map(Path.resolve, files):
+        waiting = [file]
+        while waiting:
+            if (source := waiting.pop()) not in found:
+                found[source] = None
+                waiting += _imported(source, file.parent) if source.suffix == ".py" else ()
+    return list(map(str, found))
+
+
+def backend_template(name: str) -> tuple[list[str | Path], str]:
+    """A backend's name as words, of which the Paths are files to send, and the format that joins them again."""
+    if name.startswith("dump:"):
+        return [os.path.abspath(name.removeprefix("dump:"))], "dump:{}"
+    if name.startswith("exec:"):
+        with suppress(ValueError):
+            return list(map(_command_word, shlex.split(name.removeprefix("exec:")))), "exec:{}"
+        return [name], "{}"
+    file, colon, function = name.rpartition(":") if not name.endswith(".py") else (name, "", "")
+    if not file.endswith(".py"):
+        return [name], "{}"
+    return [Path(file).resolve()], "{}" + colon + function.replace("{", "{{").replace("}", "}}")
+
+
+def _command_word(word: str) -> str | Path:
+    """An absolute path, such as an interpreter's, is taken to exist on the worker."""
+    if os.path.isabs(word) or not os.path.exists(word):
+        return word
+    return Path(word).resolve() if os.path.isfile(word) else os.path.abspath(word)
+
+
+class Depot:
+    """A worker's view of the sent files."""
+
+    def __init__(self, code: list[Parcel]) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="opbench-")).resolve()
+        self._places: dict[str, Path] = {}
+        # On a shared file system the originals serve, since files that were not sent may lie beside them.
+        is_shared = all(map(_is_here, code))
+        for parcel in code:
+            self._places[parcel.path] = Path(parcel.path) if is_shared else self._copy(parcel)
+
+    def add(self, parcel: Parcel) -> None:
+        if parcel.path not in self._places:
+            self._places[parcel.path] = self._copy(parcel)
+
+    def _copy(self, parcel: Parcel) -> Path:
+        target = self._folder.joinpath(*Path(os.path.normpath(parcel.path)).parts[1:])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(parcel.data)
+        target.chmod(0o700 if parcel.is_program else 0o600)
+        return target
+
+    def place(self, path: str | Path) -> Path:
+        return self._places[str(path)]
+
+    def backend_name(self, words: list[str | Path], template: str) -> str:
+        placed = [str(self.place(word)) if isinstance(word, Path) else word for word in words]
+        return template.format(shlex.join(placed) if template.startswith("exec:") else placed[0])
+
+    def unplaced(self, message: str) -> str:
+        """A message that names the user's files and not their copies."""
+        return message.replace(str(self._folder), "")
+
+    def close(self) -> None:
+        """A worker outlives a run, and the next must not find this one's modules already imported."""
+        files = set(map(str, self._places.values()))
+        folders = {os.path.dirname(file) for file in files}
+        for name, module in list(sys.modules.items()):
+            known = getattr(module, "__dict__", {})
+            is_ours = known.get("__file__") in files or (not known.get("__file__") and _within(known, folders))
+            if is_ours and name.partition(".")[0] not in ("opbench", "__main__"):
+                del sys.modules[name]
+        sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(self._folder))]
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _within(package: dict[str, Iterable[str]], folders: set[str]) -> bool:
+    with suppress(KeyError, TypeError):
+        return any(folder in folders for folder in package["__path__"])
+    return False
+
+
+def _is_here(parcel: Parcel) -> bool:
+    with suppress(OSError), open(parcel.path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest() == hashlib.sha256(parcel.data).digest()
+    return False

@@ -165,10 +165,13 @@ class _Evaluation:
         rows = self.problem.partition.view_shape(self.problem.op.inputs[0].name)[:1]
         for results, terms in blocks.ordered_map(visit_block, self.problem.partition.indices()):
             yield from results
-            totals = [self.kind.add_rows(total, each, rows[0]) for total, each in zip(totals, terms, strict=True)]
+            with np.errstate(all="ignore"):
+                totals = [self.kind.add_rows(total, each, rows[0]) for total, each in zip(totals, terms, strict=True)]
         sums = cache(lambda: dict(replace(measured, names=summed).pieces(lambda piece: (piece.name, piece.values))))
         for name, total in zip(summed, totals, strict=True):
-            yield visit(Piece(name, (), self.kind.finish(total), partial(lambda name: sums()[name], name)))
+            with np.errstate(all="ignore"):
+                result = visit(Piece(name, (), self.kind.finish(total), partial(lambda name: sums()[name], name)))
+            yield result
 
 
 def visit_expected(

@@ -91,7 +91,7 @@ class Comparison:
         if marks.peak > 1:
             # Only rows that fail get the measured bound, so no figure depends on their neighbours in a block.
             failed = marks.share > 1
-            rows = failed.any(axis=-1, keepdims=True) if failed.ndim > 1 else failed
+            rows = failed.any(axis=-1, keepdims=True) if failed.ndim > 1 or not piece.index else failed
             sample.bound = np.where(rows, piece.remeasured().error, sample.bound)
             marks = mark(sample, rule)
         return sample, marks
@@ -132,11 +132,13 @@ class Comparison:
         return output_result(name, fmt, self.tolerances[name].name, self.rule(name), wholes[""], unravel, standards)
 
     def _warnings(self, results: tuple[OutputResult, ...], totals: dict[str, Totals]) -> Iterator[str]:
-        if all(zeros_would_pass(self.rule(name), totals[name]) for name in totals):
+        # These two are about a pass that means little.
+        passed = all(result.passed for result in results)
+        if passed and all(zeros_would_pass(self.rule(name), totals[name]) for name in totals):
             yield "zeros in every output would pass, so this case tests nothing"
         for result in results:
             figures = totals[result.name]
-            if count := int(figures.get("unbounded", 0)):
+            if passed and (count := int(figures.get("unbounded", 0))):
                 yield f"{count} elements of {result.name} are too ill-conditioned to bound; anything but NaN passes"
             if (count := int(figures.get("special_expected", 0))) and all(
                 map(_is_finite, self.problem.inputs.values())

@@ -57,17 +57,23 @@ def mean(host: Tracked, a: Tracked, axis: Any = None, *, keepdims: bool = False)
     terms, along, axes = _on_one_axis(a, axis)
     count = terms.shape[along]
     value, carried, added = _sum(terms, along)
+    if handover(host.model):
+        # Welford's increments are each rounded twice in the compute dtype before they are accumulated.
+        added = added + 2 * host.model.unit * (terms.magnitude.sum(along) + np.abs(value))
     if host.model.measured:
         added = np.maximum(added, 2 * count * _running_mean_error(terms.value, along, host.model.precision.accumulate))
     return _shaped(host, value, plus(carried, added), axes, keepdims) / count
 
 
 def _running_mean_error(terms: Array, axis: int, fmt: Format) -> Array:
-    """What Welford's update loses by adding the running mean's increments in order."""
+    """The most that Welford's update loses at any step by adding the running mean's increments in order.
+
+    The error on the way counts, not just the last one: every step's mean enters Welford's variance.
+    """
     steps = np.moveaxis(terms, axis, -1)
     means = np.cumsum(steps, axis=-1) / np.arange(1, steps.shape[-1] + 1)
     increments = accumulator_terms(np.diff(means, prepend=0.0), fmt)
-    lost = np.abs(prefix_sums(increments, -1, fmt)[..., -1] - means[..., -1])
+    lost = np.abs(prefix_sums(increments, -1, fmt) - means).max(axis=-1)
     return np.where(np.isfinite(lost), lost, 0.0)
 
 

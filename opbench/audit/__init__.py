@@ -1,0 +1,1 @@
+"""Scoring a suite: which planted faults its cases and tolerances catch."""

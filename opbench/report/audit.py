@@ -1,0 +1,83 @@
+"""An audit on the terminal and as JSON."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from opbench import __version__
+from opbench.audit.findings import Audit, Finding
+from opbench.report.json_report import plain
+from opbench.report.terminal import say
+from opbench.report.text import counted, printable
+
+VERSION = 1
+
+
+def _score(audit: Audit) -> dict[str, int]:
+    return {"caught": audit.count("caught"), "total": audit.count("caught") + audit.count("survived")}
+
+
+def render_json(audit: Audit) -> Iterator[str]:
+    yield json.dumps({"version": VERSION, "opbench": __version__, "score": _score(audit), **plain(audit)}, indent=1)
+    yield "\n"
+
+
+def _outcome(finding: Finding) -> tuple[str, str]:
+    """A cell's text and style. The dtype is left out of an id, so that equal cells can share a row."""
+    if finding.caught_by is not None:
+        return finding.caught_by.partition("/")[2].replace(f"-{finding.dtype}-", "-*-", 1), ""
+    return ("SURVIVED", "bold red") if finding.status == "survived" else ("cannot show", "dim")
+
+
+def _print_operator(console: Console, op: str, findings: list[Finding]) -> None:
+    say(console, op, "bold")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("fault", no_wrap=True)
+    table.add_column("dtypes", no_wrap=True)
+    table.add_column("caught by", overflow="fold")
+    rows: dict[str, dict[tuple[str, str], list[str]]] = {}
+    for finding in findings:
+        rows.setdefault(finding.fault, {}).setdefault(_outcome(finding), []).append(finding.dtype)
+    for fault, outcomes in rows.items():
+        for number, ((cell, style), dtypes) in enumerate(outcomes.items()):
+            listed = "all" if len(dtypes) == 3 else ", ".join(dtypes)
+            cell = cell.replace("*", listed) if len(dtypes) == 1 else cell
+            table.add_row(Text("" if number else fault), Text(listed), Text(printable(cell), style))
+    console.print(table, soft_wrap=False)
+    console.print()
+
+
+def print_audit(console: Console, audit: Audit) -> None:
+    for op, findings in groupby(sorted(audit.faults, key=lambda each: each.op), key=lambda each: each.op):
+        _print_operator(console, op, list(findings))
+    for fault, reason in dict.fromkeys((each.fault, each.reason) for each in audit.faults if each.reason):
+        say(console, f"{fault} cannot show where {reason}.", "dim")
+    for title, cases in (
+        ("A sound kernel cannot meet these tolerances:", audit.too_tight),
+        ("Not run:", audit.not_run),
+    ):
+        if cases:
+            say(console, f"\n{title}", "yellow")
+        for case in cases:
+            say(console, f"{case.id}: {case.reason}", indent=2)
+
+    survivors = [each for each in audit.faults if each.status == "survived"]
+    for each in survivors:
+        if each.suggestion is None:
+            say(console, f"No case that was tried catches {each.fault} in {each.op} {each.dtype}.", "yellow")
+    if suggestions := dict.fromkeys(each.suggestion for each in survivors if each.suggestion):
+        say(console, "\nThese cases catch the survivors. Paste them at the end of a case file, or into a new one:\n")
+        say(console, "".join(suggestions), wrap=False)
+    score = _score(audit)
+    share = f" ({100 * score['caught'] // score['total']}%)" if score["total"] else ""
+    summary = f"Score: {score['caught']} of {counted(score['total'], 'planted fault')} caught{share}"
+    say(
+        console,
+        summary + (f", {len(survivors)} survived" if survivors else ""),
+        "bold red" if survivors else "bold green",
+    )

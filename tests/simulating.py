@@ -1,0 +1,34 @@
+"""Running an operator's kernel directly, and comparing bits."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opbench import blocks, ops
+from opbench.cases.inputs import make_problem
+from opbench.formats import poisoned
+from tests.support import as_float64
+
+
+def run_kernel(case, buffer_bytes=None, **settings):
+    """The inputs as they were, and the outputs with each input as the kernel left it under NAME_after."""
+    problem, machine = make_problem(case), case.machine
+    if buffer_bytes is not None:
+        settings["chip"] = replace(machine.settings.chip, buffer_bytes=buffer_bytes)
+    machine = replace(machine, settings=replace(machine.settings, **settings))
+    inputs = {name: tensor.copy() for name, tensor in problem.inputs.items()}
+    outputs = {t.name: poisoned(case.slots[t.name].shape, case.slots[t.name].format) for t in case.op.outputs}
+    with blocks.using_threads(2):
+        plan = ops.part(case.op, "kernel").run(machine, inputs, outputs, **case.attributes)
+        results = {name: as_float64(tensor) for name, tensor in outputs.items()}
+        results |= {f"{name}_after": as_float64(tensor) for name, tensor in inputs.items()}
+        return {name: as_float64(tensor) for name, tensor in problem.inputs.items()}, results, plan
+
+
+def assert_same_bits(found, wanted, names=None):
+    for name in names or wanted:
+        a = np.asarray(found[name], np.float64)
+        b = np.asarray(wanted[name], np.float64).reshape(a.shape)
+        np.testing.assert_array_equal(a, b, err_msg=name)
+        numbers = ~np.isnan(a)
+        np.testing.assert_array_equal(np.signbit(a[numbers]), np.signbit(b[numbers]), err_msg=f"signs of {name}")

@@ -1,6 +1,156 @@
 """The public functions."""
 
-from opbench.maths import erf
-from opbench.ops.user import operator
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-__all__ = ["erf", "operator"]
+from opbench.errors import OpbenchError
+from opbench.maths import erf
+from opbench.ops.user import load_operators, operator, operator_of
+from opbench.results import BREAKS_THE_GATE, CaseResult, Report
+
+if TYPE_CHECKING:
+    from opbench.backends.base import BackendSpec
+
+__all__ = ["check", "erf", "operator", "run"]
+
+PathLike: TypeAlias = str | os.PathLike[str]
+# A function, or what `--backend` takes.
+Kernel: TypeAlias = Callable[..., Any] | PathLike
+_MOST_EXPLAINED = 10
+
+
+def run(
+    paths: PathLike | Iterable[PathLike],
+    *,
+    backend: Kernel = "sim",
+    arrays: Literal["numpy", "torch"] = "numpy",
+    device: object = "cpu",
+    timeout: float = 300.0,
+    files: Mapping[str, str] | None = None,
+    op: str | Iterable[str] = (),
+    tags: str | Iterable[str] = (),
+    ids: str | Iterable[str] = (),
+    overrides: str | Iterable[str] = (),
+    op_files: PathLike | Iterable[PathLike] = (),
+    tolerance: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seeds: int = 1,
+    repeat: int = 1,
+    jobs: int | None = None,
+) -> Report:
+    """Run case files as `opbench run` does, and return the report. `report.passed` says whether the gate holds.
+
+    `overrides` is `--set` and `op_files` is `--ops`. Invalid input raises an exception; a failing case does not.
+    """
+    # Imported here, so that a file that only defines an operator loads none of this.
+    from opbench.cases.override import ToleranceOverride
+    from opbench.cases.select import Selection
+    from opbench.runner.suite import Request, Run
+
+    _check_positive(timeout=timeout, seeds=seeds, repeat=repeat, jobs=1 if jobs is None else jobs)
+    selection = Selection(
+        [Path(path) for path in _listed(paths)],
+        tags=_listed(tags),
+        ops=_listed(op),
+        ids=_listed(ids),
+        overrides=_listed(overrides),
+        op_files=[Path(path) for path in _listed(op_files)],
+    )
+    spec = _backend_spec(backend, arrays, device, timeout, files or {})
+    started = Run(Request(selection, spec, ToleranceOverride(tolerance, rtol, atol), seeds, repeat, jobs))
+    started.execute()
+    return started.report()
+
+
+def check(
+    op: str | Callable[..., Any],
+    kernel: Kernel,
+    *,
+    shape: object,
+    dtype: object,
+    arrays: Literal["numpy", "torch"] = "numpy",
+    device: object = "cpu",
+    seeds: int = 1,
+    repeat: int = 1,
+    **keys: object,
+) -> Report:
+    """Assert that a kernel computes an operator, given by name or as a formula decorated with `operator`.
+
+    The other arguments are a case's keys, and lists give one case for each combination. A kernel that is a
+    function runs in this process. Raises AssertionError if a case fails, or if none was judged.
+    """
+    __tracebackhide__ = True
+    from opbench import backends
+    from opbench.cases.load import cases_from
+    from opbench.cases.nodes import Problems
+    from opbench.cases.select import refuse_oversized
+    from opbench.runner.case import RunOptions
+    from opbench.runner.local import run_locally
+
+    _check_positive(seeds=seeds, repeat=repeat)
+    spec = _backend_spec(kernel, arrays, device)
+    user_ops = load_operators(backends.operator_files(spec))
+    if not isinstance(op, str):
+        if (own := operator_of(op)) is None:
+            raise OpbenchError(f"op must be an operator's name or a formula decorated with opbench.operator: {op!r}")
+        op, user_ops = own.name, {own.name: own}
+    cases = cases_from({"op": op, "shape": shape, "dtype": dtype, **keys}, user_ops, source="check")
+    problems = Problems()
+    refuse_oversized(cases, problems)
+    problems.raise_any()
+    backends.check_backend(spec, cases)
+    options = RunOptions(spec, seeds, repeat, repro_arguments=None)
+    # One job, so that the caller's process is never forked.
+    with closing(run_locally(cases, options, 1 if spec.is_simulator else None)) as results:
+        report = Report(spec.name, list(results))
+    if not report.passed:
+        raise AssertionError(_explanation(report))
+    for case in report.cases:
+        for text in (*case.warnings, *([f"skipped: {case.message}"] if case.status == "skip" else [])):
+            warnings.warn(f"{case.id}: {text}", stacklevel=2)
+    return report
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | os.PathLike) else list(value)
+
+
+def _check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int | float if name == "timeout" else int) or not 0 < number <= 1e6:
+            raise OpbenchError(f"{name}: expected a positive number up to 1,000,000, found {number!r}")
+
+
+def _backend_spec(
+    kernel: Kernel, arrays: str, device: object, timeout: float = 300.0, files: Mapping[str, str] | None = None
+) -> "BackendSpec":
+    from opbench.backends.base import BackendSpec
+    from opbench.tensors.layout import parse_renames
+
+    renames = parse_renames(f"{name}={path}" for name, path in (files or {}).items())
+    if isinstance(kernel, str | os.PathLike):
+        return BackendSpec(os.fspath(kernel), arrays, str(device), timeout, renames)
+    if not callable(kernel):
+        raise OpbenchError(f"the kernel must be a function or a backend's name, found a {type(kernel).__name__}")
+    name = getattr(kernel, "__name__", type(kernel).__name__)
+    return BackendSpec(name, arrays, str(device), timeout, renames, kernel)
+
+
+def _explanation(report: Report) -> str:
+    from opbench.report.text import failure_lines, printable, summary_text
+
+    def lines(case: CaseResult) -> list[str]:
+        details = [*failure_lines(case), *(f"warning: {text}" for text in case.warnings)]
+        return [f"{case.status.upper()} {case.id}", *(f"  {line}" for line in details)]
+
+    broken = [case for case in report.cases if case.status in BREAKS_THE_GATE]
+    shown = broken or report.cases
+    text = [summary_text(report) + ("" if broken else ", so nothing was judged")]
+    text += [line for case in shown[:_MOST_EXPLAINED] for line in lines(case)]
+    text += [f"... and {len(shown) - _MOST_EXPLAINED} more"] if len(shown) > _MOST_EXPLAINED else []
+    return printable("\n".join(text))

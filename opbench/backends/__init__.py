@@ -1,24 +1,67 @@
-"""Ways to obtain actual outputs."""
+"""Ways to obtain actual outputs. Each is imported only when it is used."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from opbench.backends.base import Backend, BackendSpec
-from opbench.backends.sim import SimBackend
 from opbench.cases.case import Case
-from opbench.errors import OpbenchError
 
 
 def operator_files(spec: BackendSpec) -> list[Path]:
     """The backend's own file, if it defines operators that the case files may name."""
-    return []
+    if spec.kind != "python":
+        return []
+    from opbench.backends.source import Source
+
+    source = Source.parse(spec.name)
+    source.check()
+    path = source.operator_file()
+    return [path] if path else []
 
 
 def check_backend(spec: BackendSpec, cases: Sequence[Case]) -> None:
-    """Refuse a backend that could judge nothing, before any work starts."""
-    if not spec.is_simulator:
-        raise OpbenchError(f"unknown backend {spec.name}")
+    """Refuse a backend that could judge nothing, before any work starts. None of its code runs."""
+    if spec == BackendSpec():
+        return
+    from opbench.backends.options import check_one_operator, check_options
+
+    check_options(spec, cases)
+    if spec.kind == "function":
+        check_one_operator(spec, cases)
+    elif spec.kind == "python":
+        from opbench.backends.source import Source
+
+        source = Source.parse(spec.name)
+        source.check()
+        if source.function:
+            check_one_operator(spec, cases)
+    elif spec.kind == "exec":
+        from opbench.backends.program import check_program
+
+        check_program(spec.argument)
+    elif spec.kind == "dump":
+        from opbench.backends.dump import check_dump
+
+        check_dump(Path(spec.argument))
 
 
 def open_backend(spec: BackendSpec) -> Backend:
-    return SimBackend()
+    """Raises OpbenchError if the kernels cannot be imported, or their device cannot be used."""
+    if spec.kind == "sim":
+        from opbench.backends.sim import SimBackend
+
+        return SimBackend()
+    if spec.kind == "exec":
+        from opbench.backends.program import ProgramBackend
+
+        return ProgramBackend(spec.argument, spec)
+    if spec.kind == "dump":
+        from opbench.backends.dump import DumpBackend
+
+        return DumpBackend(Path(spec.argument), spec.files)
+    from opbench.backends.python import FunctionBackend, WorkerBackend
+    from opbench.backends.source import Source
+
+    if spec.function is not None:
+        return FunctionBackend(spec.function, spec)
+    return WorkerBackend(None if spec.kind == "torch" else Source.parse(spec.name), spec)

@@ -9,6 +9,8 @@ from opbench.formats import Array
 from opbench.ops.spec import Problem
 
 DEFAULT_TIMEOUT = 300.0
+# A kernel that exits with this status declines its case, as Automake's tests do.
+DECLINING_STATUS = 77
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,22 @@ class BackendSpec:
     function: Callable[..., Any] | None = None
 
     @property
+    def kind(self) -> str:
+        """One of function, sim, torch, exec, dump and python."""
+        if self.function is not None:
+            return "function"
+        if self.name in ("sim", "torch") or self.name.startswith(("exec:", "dump:")):
+            return self.name.partition(":")[0]
+        return "python"
+
+    @property
+    def argument(self) -> str:
+        """What follows exec: or dump:."""
+        return self.name.partition(":")[2]
+
+    @property
     def is_simulator(self) -> bool:
-        return self.name == "sim" and self.function is None
+        return self.kind == "sim"
 
     def arguments(self) -> list[str]:
         """The options that give this spec again."""

@@ -1,0 +1,148 @@
+"""Any program as a kernel, through raw files in a fresh folder."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import threading
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from opbench.backends.base import Backend, BackendSpec, Execution
+from opbench.backends.process import Process
+from opbench.cases.case import Case, value_text
+from opbench.errors import CaseError, OpbenchError
+from opbench.formats import Array
+from opbench.ops.spec import Problem, Slot
+from opbench.tensors.files import shape_text, write_raw
+from opbench.tensors.layout import input_file, output_file
+
+_DESCRIPTION = "case.json"
+_DESCRIPTION_VERSION = 1
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+def command_words(command: str) -> list[str]:
+    """Raises OpbenchError for a command that could start in no case."""
+    try:
+        # Backslashes are Windows' separator, not an escape.
+        words = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+    except ValueError as error:
+        raise OpbenchError(f"--backend exec:{command}: {str(error).lower()}") from None
+    if not words:
+        raise OpbenchError("--backend exec: needs a command, such as exec:./my_kernel")
+    return words
+
+
+def check_program(command: str) -> None:
+    program = command_words(command)[0]
+    if _PLACEHOLDER.search(program) or shutil.which(_program_path(program)):
+        return
+    reason = "is not executable; chmod +x it, or name its interpreter" if os.path.isfile(program) else "was not found"
+    raise OpbenchError(f"--backend exec:{command}: the program {program} {reason}")
+
+
+def _program_path(word: str) -> str:
+    return os.path.abspath(word if os.path.isfile(word) else shutil.which(word) or word)
+
+
+def _expanded(words: list[str], case: Case, own_paths: Collection[str]) -> list[str]:
+    values = {name: value_text(value) for name, value in case.attributes.items()}
+    values |= {"dtype": case.dtype.name, "shape": "x".join(map(str, case.shape))}
+    program, *arguments = (_PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words)
+    # An old input/ or output/ in the working folder must not stand in for the case's own.
+    own = {str(part) for path in own_paths for part in (Path(path), *Path(path).parents[:-1])}
+    is_outside = {word: os.path.exists(word) and os.path.normpath(word) not in own for word in arguments}
+    return [_program_path(program), *(os.path.abspath(word) if is_outside[word] else word for word in arguments)]
+
+
+class ProgramBackend(Backend):
+    def __init__(self, command: str, spec: BackendSpec) -> None:
+        self._words, self._spec = command_words(command), spec
+        self._process: Process | None = None
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def run(self, case: Case, problem: Problem) -> Execution:
+        paths = {name: input_file(name) for name in case.inputs} | {name: output_file(name) for name in case.tolerances}
+        paths = {name: self._spec.files.get(name, path) for name, path in paths.items()}
+        if len({*paths.values(), _DESCRIPTION}) <= len(paths):
+            raise CaseError("--file gives a tensor the path of another of the case's files")
+        try:
+            with tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True) as name:
+                folder = Path(name)
+                _write_case(folder, case, problem, paths)
+                prints = self._execute(_expanded(self._words, case, [*paths.values(), _DESCRIPTION]), folder)
+                outputs = _read_outputs(folder, case, paths, prints)
+                changed = [name for name, tensor in problem.inputs.items() if not _holds(folder / paths[name], tensor)]
+        except OSError as error:
+            raise CaseError(f"cannot exchange files with the program: {error}") from None
+        return Execution(outputs, changed_inputs=tuple(changed))
+
+    def _execute(self, command: list[str], folder: Path) -> list[str]:
+        with self._lock:
+            if self._is_closed:
+                raise CaseError("the run was stopped")
+            process = self._process = Process(command, folder)
+        with process.limited(self._spec.timeout):
+            process.popen.wait()
+        process.stop()
+        if process.popen.returncode != 0:
+            raise process.failure("the program")
+        return process.last_prints()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        if self._process is not None:
+            self._process.stop()
+
+
+def _write_case(folder: Path, case: Case, problem: Problem, paths: dict[str, str]) -> None:
+    for parent in {"input", "output", *(os.path.dirname(path) for path in paths.values())}:
+        (folder / parent).mkdir(parents=True, exist_ok=True)
+    for name, tensor in problem.inputs.items():
+        with open(folder / paths[name], "wb") as stream:
+            write_raw(stream, tensor)
+    tensors = {
+        name: {"dtype": case.slots[name].format.name, "shape": list(case.slots[name].shape), "path": path}
+        for name, path in paths.items()
+    }
+    description = {
+        "version": _DESCRIPTION_VERSION,
+        "id": case.id,
+        "op": case.op.name,
+        "attributes": dict(case.attributes),
+        "inputs": {name: tensors[name] for name in case.inputs},
+        "outputs": {name: tensors[name] for name in case.tolerances},
+    }
+    (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+
+
+def _read_outputs(folder: Path, case: Case, paths: dict[str, str], prints: list[str]) -> dict[str, Array]:
+    written = [name for name in case.tolerances if (folder / paths[name]).is_file()]
+    for name in case.tolerances:
+        if name not in written and (name in case.required or not written):
+            others = sorted(f"output/{path.name}" for path in folder.glob("output/*"))
+            others = [path for path in others if path not in paths.values()][:5]
+            hint = f"; it wrote {', '.join(others)}, and --file {name}=PATH renames a tensor's file" if others else ""
+            raise CaseError("\n".join([f"the program did not write {paths[name]}{hint}", *prints]))
+    return {name: _read(folder, paths[name], case.slots[name]) for name in written}
+
+
+def _read(folder: Path, path: str, slot: Slot) -> Array:
+    if (size := (folder / path).stat().st_size) != slot.bytes:
+        declared = f"{slot.format.name} {shape_text(slot.shape)}"
+        raise CaseError(f"{path} has {size} bytes, where {declared} needs {slot.bytes} bytes")
+    raw = np.fromfile(folder / path, np.dtype(slot.format.storage).newbyteorder("<"))
+    return raw.astype(slot.format.storage, copy=False).reshape(slot.shape)
+
+
+def _holds(path: Path, tensor: Array) -> bool:
+    if not path.is_file() or path.stat().st_size != tensor.nbytes:
+        return False
+    return np.array_equal(np.fromfile(path, f"<u{tensor.itemsize}"), tensor.reshape(-1).view(f"u{tensor.itemsize}"))

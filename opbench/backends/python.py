@@ -1,0 +1,115 @@
+"""Python kernels and PyTorch's own: in a worker process, or in the caller's when given as a function."""
+
+import json
+import os
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from opbench.backends.arrays import arrays_for
+from opbench.backends.base import DEFAULT_TIMEOUT, Backend, BackendSpec, Execution
+from opbench.backends.call import Call, Caller, Kernel
+from opbench.backends.process import Process
+from opbench.backends.source import Source
+from opbench.backends.worker import send
+from opbench.cases.case import Case
+from opbench.errors import CaseError, Declined, OpbenchError
+from opbench.ops.spec import Problem
+
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from opbench.backends.worker import main; main()"
+# A timeout that suits one case may be too short for the kernel's imports.
+_LEAST_IMPORT_SECONDS = 20.0
+# For exit handlers, such as a profiler's.
+_EXIT_SECONDS = 3.0
+
+
+class FunctionBackend(Backend):
+    def __init__(self, kernel: Kernel, spec: BackendSpec) -> None:
+        arrays = arrays_for(spec.arrays, spec.device)
+        arrays.prepare()
+        self._kernel, self._caller = kernel, Caller(arrays)
+
+    def run(self, case: Case, problem: Problem) -> Execution:
+        return self._caller.run(self._kernel, Call.of(case, problem))
+
+
+class WorkerBackend(Backend):
+    """With no source, the kernels are PyTorch's. Creating one raises OpbenchError if they cannot be loaded."""
+
+    def __init__(self, source: Source | None, spec: BackendSpec) -> None:
+        self._source, self._spec = source, spec
+        self._process: Process | None = None
+        self._lock = threading.Lock()
+        self._is_closed = self._is_busy = False
+        try:
+            self._start()
+        except CaseError as error:
+            raise OpbenchError(str(error)) from None
+
+    def _start(self) -> Process:
+        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+        with self._lock:
+            if self._is_closed:
+                raise CaseError("the run was stopped")
+            command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _START, path]
+            process = self._process = Process(command, talks=True)
+        spec = self._spec
+        arrays, place = (spec.arrays, self._source.place) if self._source else ("torch", "PyTorch")
+        try:
+            self._ask(process, "the kernel's process", max(spec.timeout, DEFAULT_TIMEOUT), "start", arrays, spec.device)
+            self._ask(process, f"importing {place}", max(spec.timeout, _LEAST_IMPORT_SECONDS), "load", self._source)
+        except (OpbenchError, Declined) as error:
+            self._discard()
+            raise CaseError(str(error)) from None
+        return process
+
+    def _ask(self, process: Process, subject: str, seconds: float, method: str, *arguments: Any) -> Any:
+        requests, replies = process.popen.stdin, process.popen.stdout
+        assert requests is not None and replies is not None
+        process.forget_prints()
+        self._is_busy = True
+        with process.limited(seconds):
+            try:
+                send(requests, (method, arguments))
+                reply = pickle.load(replies)
+            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+                self._discard(grace=_EXIT_SECONDS)
+                raise process.failure(subject) from None
+        self._is_busy = False
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def run(self, case: Case, problem: Problem) -> Execution:
+        process = self._process
+        if process is None or not process.is_usable:
+            self._discard()
+            process = self._start()
+        try:
+            return self._ask(process, "the kernel", self._spec.timeout, "run", Call.of(case, problem))
+        except CaseError:
+            # After an illegal access a device fails every later call from the same process.
+            if self._spec.device != "cpu":
+                self._discard()
+            raise
+
+    def _discard(self, grace: float = 0) -> None:
+        with self._lock:
+            process, self._process = self._process, None
+        if process is None:
+            return
+        requests, replies = process.popen.stdin, process.popen.stdout
+        assert requests is not None and replies is not None
+        if not self._is_busy:
+            with suppress(OSError):
+                requests.close()
+        process.stop(grace)
+        for stream in (requests, replies):
+            with suppress(OSError):
+                stream.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._discard(grace=0 if self._is_busy else _EXIT_SECONDS)

@@ -1,0 +1,50 @@
+"""Making memory that a kernel never writes hold NaN, and not an earlier right answer."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from opbench.backends.arrays import NumpyArrays
+from opbench.formats import poisoned
+from opbench.ops.spec import Slot
+
+_M_PERTURB = -6
+# glibc fills new memory with the complement of the low byte, and all ones is NaN in every format.
+_ALL_ONES = 0x100
+# NumPy and glibc each keep up to 7 freed blocks of each size up to about this, and hand them out as they are.
+_SMALL_BYTES = 1100
+_SMALL_BLOCKS = 16
+_LARGE_BLOCKS = 2
+
+
+@cache
+def _mallopt() -> Any:
+    return getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+
+
+@contextmanager
+def nan_in_new_memory(arrays: NumpyArrays, outputs: Iterable[Slot]) -> Iterator[None]:
+    """Caching allocators, such as a GPU's, are left with freed blocks of NaN in the outputs' sizes."""
+    blocks = []
+    for slot in outputs:
+        nans = poisoned(slot.shape, slot.format)
+        blocks += [nans, *(arrays.place(nans) for _ in range(_block_count(slot)))]
+        del nans
+    del blocks
+    mallopt = None if "MALLOC_PERTURB_" in os.environ else _mallopt()
+    if mallopt is None:
+        yield
+        return
+    mallopt(_M_PERTURB, _ALL_ONES)
+    try:
+        yield
+    finally:
+        mallopt(_M_PERTURB, 0)
+
+
+def _block_count(slot: Slot) -> int:
+    return _SMALL_BLOCKS if slot.bytes <= _SMALL_BYTES else _LARGE_BLOCKS

@@ -1,0 +1,7 @@
+from typing import Any
+
+import torch
+
+
+def softmax(x: Any, axis: int) -> Any:
+    return torch.softmax(x, axis)

@@ -1,8 +1,10 @@
 """Reading .npy and raw .bin tensors as people really have them. Pickles are never loaded."""
 
 import ast
+import itertools
 import math
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +13,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from opbench import blocks
-from opbench.errors import OpbenchError
+from opbench.errors import OpbenchError, shorten
 from opbench.formats import BFLOAT16, FLOAT64, FORMATS, Array, Format, Shape, format_of, store, widen
 
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
+_PLAIN_DTYPE = re.compile(r"[<>|=]?(f[248]|[iu][1248]|b1|V2)")
 MAX_RANK = 16
+Box = tuple[slice, ...]
 
 
 def shape_text(shape: Shape) -> str:
@@ -48,27 +52,50 @@ class TensorFile:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def read_flat(self, span: slice) -> Array:
-        """A stretch of the elements in row-major order, as a stored tensor."""
+    @property
+    def holds_integers(self) -> bool:
+        return self.format == FLOAT64 and self.file_dtype.kind != "f"
+
+    def read_box(self, shape: Shape, box: Box) -> Array:
+        """One of `boxes(shape)`, stored. `shape` is the file's own but for axes of length 1, or any if row-major."""
+        if self.fortran_order:
+            shape, box = shape[::-1], box[::-1]
+        raw = np.empty([span.stop - span.start for span in box], self.file_dtype)
+        # From this axis on, the box is one run of bytes.
+        run = max((axis for axis, size in enumerate(shape) if raw.shape[axis] < size), default=0)
+        strides = [math.prod(shape[axis + 1 :]) * raw.itemsize for axis in range(len(shape))]
+        starts = [self.offset + box[run].start * strides[run]]
+        for span, stride in zip(box[:run], strides, strict=False):
+            starts = [start + step * stride for start in starts for step in range(span.start, span.stop)]
         try:
-            if self.fortran_order:
-                mapped = np.memmap(self.path, self.file_dtype, "r", self.offset, self.shape, "F")
-                raw = np.asarray(mapped[np.unravel_index(np.arange(span.start, span.stop), self.shape)])
-            else:
-                start = self.offset + span.start * self.file_dtype.itemsize
-                raw = np.fromfile(self.path, self.file_dtype, span.stop - span.start, offset=start)
-        except (OSError, ValueError) as error:
-            raise OpbenchError(f"{self.path}: cannot read: {error}") from None
-        if raw.size != span.stop - span.start:
-            raise OpbenchError(f"{self.path}: the file shrank while it was being read")
-        return raw.astype(self.format.storage, copy=False)
+            with open(self.path, "rb") as stream:
+                for start, row in zip(starts, raw.reshape(len(starts), -1).view(np.uint8), strict=True):
+                    stream.seek(start)
+                    if stream.readinto(row.data) != row.size:
+                        raise OpbenchError(f"{self.path}: the file shrank while it was being read")
+        except OSError as error:
+            raise OpbenchError(f"{self.path}: cannot read: {error.strerror}") from None
+        return (raw.T if self.fortran_order else raw).astype(self.format.storage, order="C", copy=False)
 
     def read(self, fmt: Format | None = None) -> Array:
         """The whole stored tensor, rounded once to `fmt` if that is given."""
-        flat = np.empty(self.size, (fmt or self.format).storage)
-        for span in blocks.spans(self.size, 16 * blocks.BLOCK_ELEMENTS):
-            flat[span] = convert(self.read_flat(span), fmt or self.format)
-        return flat.reshape(self.shape)
+        shape = self.shape if self.fortran_order else (self.size,)
+        tensor = np.empty(shape, (fmt or self.format).storage)
+        for box in boxes(shape):
+            tensor[box] = convert(self.read_box(shape, box), fmt or self.format)
+        return tensor.reshape(self.shape)
+
+
+def boxes(shape: Shape) -> list[Box]:
+    """Blocks that cover a shape and are long at both ends, so that they read fast in row- and column-major order."""
+    extents = [1] * len(shape)
+    for end in itertools.cycle((-1, 0)):
+        growing = [axis for axis, size in enumerate(shape) if extents[axis] < size]
+        if not growing or math.prod(extents) >= 2 * blocks.BLOCK_ELEMENTS:
+            break
+        axis = growing[end]
+        extents[axis] = min(2 * extents[axis], shape[axis])
+    return list(itertools.product(*map(blocks.spans, shape, extents)))
 
 
 def convert(stored: Array, fmt: Format) -> Array:
@@ -89,7 +116,8 @@ def open_tensor(path: Path, stated: Format | None = None, shape: Shape | None = 
         if not stat.S_ISREG(status.st_mode):
             raise OpbenchError(f"{path}: not a regular file")
         with open(path, "rb") as stream:
-            if stream.read(len(_MAGIC)) == _MAGIC:
+            start = stream.read(len(_MAGIC))
+            if start == _MAGIC or (_MAGIC.startswith(start) and path.suffix.lower() == ".npy"):
                 tensor = _open_npy(path, stream, stated)
             elif path.suffix.lower() in (".npy", ".npz", ".pt", ".pth", ".pkl"):
                 raise OpbenchError(f"{path}: not a .npy file; save one array with np.save, or raw bytes as .bin")
@@ -131,31 +159,41 @@ def _open_npy(path: Path, stream: BinaryIO, stated: Format | None) -> TensorFile
     if length <= _LONGEST_HEADER and stream.tell() < offset:
         raise OpbenchError(f"{path}: truncated header: expected {offset} bytes or more, found {stream.tell()} bytes")
     try:
-        header = ast.literal_eval(text.decode().strip())
-        shape, order, description = header["shape"], header["fortran_order"], header["descr"]
-        if not (isinstance(shape, tuple) and all(type(size) is int and size >= 0 for size in shape)):
-            raise ValueError
-        if len(shape) > MAX_RANK or not isinstance(order, bool):
-            raise ValueError
-        dtype = np.dtype(description if isinstance(description, str) else "V1")
+        shape, order, description = _header_fields(text)
     except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
         raise OpbenchError(f"{path}: the .npy header is damaged") from None
-    fmt, file_dtype = _values_of(path, dtype, stated)
-    return TensorFile(path, shape, fmt, file_dtype, offset, order and sum(size > 1 for size in shape) > 1)
+    if len(shape) > MAX_RANK:
+        raise OpbenchError(f"{path}: has {len(shape)} dimensions; the most is {MAX_RANK}")
+    fmt, file_dtype = _values_of(path, description, stated)
+    is_transposed = order and sum(size > 1 for size in shape) > 1 and 0 not in shape
+    return TensorFile(path, shape, fmt, file_dtype, offset, is_transposed)
 
 
-def _values_of(path: Path, dtype: np.dtype[Any], stated: Format | None) -> tuple[Format, np.dtype[Any]]:
-    if dtype.hasobject:
+def _header_fields(text: bytes) -> tuple[Shape, bool, str]:
+    # Python 2 wrote sizes as 3L. No number type has a backslash, which could make the parser warn.
+    header = ast.literal_eval(re.sub(r"(?<=\d)L\b|\\", "", text.decode("latin-1")).strip())
+    shape, order = header["shape"], header["fortran_order"]
+    if not (isinstance(shape, tuple) and all(type(size) is int and size >= 0 for size in shape)):
+        raise ValueError
+    if not isinstance(order, bool) or math.prod(filter(None, shape)) >= 2**59:
+        raise ValueError
+    return shape, order, str(header["descr"])
+
+
+def _values_of(path: Path, description: str, stated: Format | None) -> tuple[Format, np.dtype[Any]]:
+    if "|O" in description:
         raise OpbenchError(f"{path}: holds pickled Python objects, which are never loaded")
-    if dtype.kind == "f" and dtype.name in FORMATS:
+    if not _PLAIN_DTYPE.fullmatch(description):
+        raise OpbenchError(f"{path}: dtype {shorten(description)} is not float16, float32, float64 or an integer type")
+    dtype = np.dtype(description)
+    if dtype.kind == "f":
         return FORMATS[dtype.name], dtype
-    if dtype.kind in "Vu" and dtype.itemsize == 2 and dtype.names is None:
-        if stated != BFLOAT16:
-            raise OpbenchError(f"{path}: holds raw 16-bit values ({dtype.str}); if they are bfloat16, state that dtype")
-        return BFLOAT16, dtype if dtype.kind == "u" else np.dtype("<u2")
-    if dtype.kind in "iub":
-        return FLOAT64, dtype
-    raise OpbenchError(f"{path}: dtype {dtype.str} is not a real number type")
+    # np.save writes bfloat16 as V2, and PyTorch users view it as int16 or uint16.
+    if dtype.itemsize == 2 and stated == BFLOAT16:
+        return BFLOAT16, np.dtype(">u2" if description[0] == ">" else "<u2")
+    if dtype.itemsize == 2 and dtype.kind != "i":
+        raise OpbenchError(f"{path}: holds raw 16-bit values ({dtype.str}); if they are bfloat16, state that dtype")
+    return FLOAT64, dtype
 
 
 def write_raw(stream: BinaryIO, stored: Array) -> None:

@@ -1,0 +1,115 @@
+"""Outputs that were made elsewhere from golden inputs, and copied back."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from opbench.backends.base import Backend, Execution
+from opbench.cases.case import Case
+from opbench.errors import CaseError, OpbenchError
+from opbench.formats import BFLOAT16, FLOAT32, Array, widen
+from opbench.golden import manifest
+from opbench.golden.encoding import tensor_hash
+from opbench.golden.manifest import Manifest
+from opbench.ops.spec import Problem, Slot, Tensor
+from opbench.tensors.files import convert, open_tensor
+from opbench.tensors.layout import golden_file, output_file
+
+
+def check_dump(folder: Path) -> None:
+    if not os.path.isdir(folder):
+        raise OpbenchError(f"dump:{folder}: no such folder; it should hold ID/output/NAME.npy or .bin for each case")
+
+
+class DumpBackend(Backend):
+    def __init__(self, folder: Path, files: Mapping[str, str]) -> None:
+        self._root, self._files = folder, files
+
+    def run(self, case: Case, problem: Problem) -> Execution:
+        try:
+            return self._read(self._root / case.id, case, problem)
+        except OpbenchError as error:
+            raise CaseError(str(error)) from None
+        except OSError as error:
+            raise CaseError(f"{error.filename}: cannot read: {error.strerror}") from None
+
+    def _read(self, folder: Path, case: Case, problem: Problem) -> Execution:
+        if not folder.is_dir():
+            raise CaseError(f"{folder}: no such folder; dump this case's outputs there, or leave it out with a filter")
+        try:
+            stored = manifest.read(folder)
+        except manifest.Damaged as error:
+            raise CaseError(f"{folder}: {error}, so the outputs may be for other inputs") from None
+        warnings = _check_inputs(folder, stored, case, problem) if stored else []
+        outputs = {}
+        for tensor in case.op.outputs:
+            if tensor.name in case.tolerances and (path := self._find(folder, tensor.name, case)):
+                if _is_expected_file(path, folder, stored, case):
+                    raise CaseError(f"{path} is a golden's expected file, not a kernel's output")
+                outputs[tensor.name], noted = _output(path, tensor, case.slots[tensor.name])
+                warnings += noted
+        return Execution(outputs, warnings=tuple(warnings))
+
+    def _find(self, folder: Path, name: str, case: Case) -> Path | None:
+        places = [self._files[name]] if name in self._files else [f"output/{name}.npy", output_file(name)]
+        found = [folder / place for place in places if os.path.lexists(folder / place)]
+        if len(found) > 1:
+            raise CaseError(f"{folder}: both {' and '.join(places)} exist, and one may be stale; keep one")
+        if not found and name in case.required:
+            raise CaseError(f"{folder}: the output {name} is missing; the kernel should write {' or '.join(places)}")
+        return found[0] if found else None
+
+
+def _check_inputs(folder: Path, stored: Manifest, case: Case, problem: Problem) -> list[str]:
+    """Refuse outputs that were made from other inputs. Returns warnings."""
+
+    def is_same(name: str) -> bool:
+        record, slot = stored.tensors.get(name), case.slots[name]
+        if record is None or (record.dtype, record.shape) != (slot.format.name, slot.shape):
+            return False
+        return tensor_hash(problem.inputs[name], stored.format, record) == record.sha256
+
+    differing = [name for name in case.inputs if not is_same(name)]
+    if not differing:
+        return []
+    changes = [each for each in manifest.differences(stored.case, manifest.describe(case)) if each[:8] != "outputs."]
+    if changes or not all(case.inputs[name].is_derived for name in differing):
+        why = f" ({'; '.join(changes[:3])})" if changes else ""
+        raise CaseError(
+            f"{folder / manifest.FILE} is for other values of {', '.join(differing)}{why}; "
+            "update the goldens and run the kernel again"
+        )
+    # Another CPU may round a derived input the other way.
+    return [f"the golden's derived {name} is not the one derived here; give it as a file" for name in differing]
+
+
+def _is_expected_file(path: Path, folder: Path, stored: Manifest | None, case: Case) -> bool:
+    """By its name, by this folder's manifest, or by that of any golden that a link leads into."""
+    real = Path(os.path.realpath(path))
+    places = [folder / place for name in case.tolerances for place in (f"{name}.npy", golden_file(name))]
+    manifests = {folder: stored}
+    for parent in real.parents:
+        with suppress(manifest.Damaged, OpbenchError):
+            manifests[parent] = manifest.read(parent)
+    for parent, each in manifests.items():
+        places += [parent / record.file for record in each.tensors.values() if record.role == "output"] if each else []
+    return real.exists() and any(place.exists() and place.samefile(real) for place in places)
+
+
+def _output(path: Path, tensor: Tensor, slot: Slot) -> tuple[Array, list[str]]:
+    file, declared = open_tensor(path, slot.format, slot.shape), slot.format
+    if file.holds_integers or not file.format.holds(declared):
+        found = file.file_dtype.name if file.holds_integers else file.format.name
+        raise CaseError(f"{path}: {tensor.name} is {found}, but the case declares {declared.name}")
+    values = file.read().reshape(slot.shape)
+    rounded = convert(values, declared)
+    # A .npy file cannot say bfloat16, so float32 is its usual carrier.
+    is_carrier = (declared, file.format) == (BFLOAT16, FLOAT32) and np.array_equal(
+        widen(rounded), values, equal_nan=True
+    )
+    if file.format == declared or tensor.often_wider or is_carrier:
+        return rounded, []
+    return rounded, [f"{tensor.name} is {file.format.name}, and is judged as the declared {declared.name}"]

@@ -1,0 +1,27 @@
+import os
+import shlex
+from pathlib import Path
+
+import click
+
+from opbench.cli import options as shared
+
+
+@click.command()
+@click.argument("folder", type=shared.PATH, default=".", metavar="[DIR]")
+def command(folder: Path) -> None:
+    """Write starter cases and a kernel file.
+
+    They go into DIR, or the working folder. No file is overwritten.
+    """
+    from opbench.report.text import printable
+    from opbench.starter import KERNEL_FILE, write_starter
+
+    for path, written in write_starter(folder):
+        click.echo(printable(f"wrote {path}" if written else f"kept  {path}, which exists"))
+    start = os.path.join(".", folder) if str(folder).startswith("-") else "" if folder == Path() else folder
+    cases, kernels = (printable(shlex.quote(os.path.join(start, name))) for name in ("cases/", KERNEL_FILE))
+    click.echo(f"\nRun the cases on the simulator:\n  opbench run {cases}")
+    click.echo(
+        f"Then on the kernel file, where your own kernels go:\n  opbench run {cases} --tag core --backend {kernels}"
+    )

@@ -1,0 +1,16 @@
+import json
+from pathlib import Path
+
+import click
+
+from opbench.cli import options as shared
+
+
+@click.command()
+@shared.ops_option
+def command(op_files: tuple[Path, ...]) -> None:
+    """Print a JSON Schema of case files, for editors."""
+    from opbench.cases.schema import case_file_schema
+    from opbench.ops.user import load_operators
+
+    click.echo(json.dumps(case_file_schema(load_operators(op_files)), indent=2))

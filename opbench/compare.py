@@ -125,7 +125,7 @@ def _warnings(pair: _Pair, result: OutputResult, rule: Rule, totals: Totals, was
         yield "zeros would pass against these expected values, so this tests nothing"
     if was_rounded:
         yield f"the actual values are more precise than {pair.format.name}, and were rounded to it"
-    if not pair.expected.format.holds(pair.format):
+    if pair.expected.format.mantissa_bits < pair.format.mantissa_bits:
         yield f"the expected values are only {pair.expected.format.name}, but are judged as {pair.format.name}"
     yield from leak_warning(result, totals)
 

@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from opbench.backends.base import Backend, Execution
+from opbench.backends.call import _as_declared
 from opbench.cases.case import Case
 from opbench.errors import CaseError, OpbenchError
 from opbench.formats import BFLOAT16, FLOAT32, Array, widen
 from opbench.golden import manifest
 from opbench.golden.encoding import tensor_hash
 from opbench.golden.manifest import Manifest
-from opbench.ops.spec import Problem, Slot, Tensor
-from opbench.tensors.files import convert, open_tensor
+from opbench.ops.spec import Problem, Tensor
+from opbench.tensors.files import open_tensor
 from opbench.tensors.layout import golden_file, output_file
 
 
@@ -49,7 +50,7 @@ class DumpBackend(Backend):
             if tensor.name in case.tolerances and (path := self._find(folder, tensor.name, case)):
                 if _is_expected_file(path, folder, stored, case):
                     raise CaseError(f"{path} is a golden's expected file, not a kernel's output")
-                outputs[tensor.name], noted = _output(path, tensor, case.slots[tensor.name])
+                outputs[tensor.name], noted = _output(path, tensor, case)
                 warnings += noted
         return Execution(outputs, warnings=tuple(warnings))
 
@@ -99,17 +100,22 @@ def _is_expected_file(path: Path, folder: Path, stored: Manifest | None, case: C
     return real.exists() and any(place.exists() and place.samefile(real) for place in places)
 
 
-def _output(path: Path, tensor: Tensor, slot: Slot) -> tuple[Array, list[str]]:
+def _output(path: Path, tensor: Tensor, case: Case) -> tuple[Array, list[str]]:
+    """The stored output, under the rules for a Python kernel's, and any warning."""
+    slot = case.slots[tensor.name]
     file, declared = open_tensor(path, slot.format, slot.shape), slot.format
-    if file.holds_integers or not file.format.holds(declared):
-        found = file.file_dtype.name if file.holds_integers else file.format.name
-        raise CaseError(f"{path}: {tensor.name} is {found}, but the case declares {declared.name}")
+    if file.holds_integers:
+        raise CaseError(
+            f"{path}: {tensor.name} has dtype {file.file_dtype.name}, but the case declares {declared.name}"
+        )
     values = file.read().reshape(slot.shape)
-    rounded = convert(values, declared)
+    if file.format == declared:
+        return values, []
+    rounded = _as_declared(str(path), values, slot, case.precision.saturates)
     # A .npy file cannot say bfloat16, so float32 is its usual carrier.
-    is_carrier = (declared, file.format) == (BFLOAT16, FLOAT32) and np.array_equal(
-        widen(rounded), values, equal_nan=True
-    )
-    if file.format == declared or tensor.often_wider or is_carrier:
+    is_carrier = (declared, file.format) == (BFLOAT16, FLOAT32) and np.array_equal(widen(rounded), values, True)
+    if tensor.often_wider or is_carrier:
         return rounded, []
-    return rounded, [f"{tensor.name} is {file.format.name}, and is judged as the declared {declared.name}"]
+    return rounded, [
+        f"{tensor.name} is {file.format.name}, wider than the declared {declared.name}; it is judged as that"
+    ]

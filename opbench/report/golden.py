@@ -35,6 +35,6 @@ def print_findings(console: Console, findings: Iterable[Finding], *, checking: b
     code = 1 if counts.keys() & set(wrong) else 2 if set(counts) == {"skipped"} else 0
     parts = ", ".join(f"{count} {status}" for status, count in counts.items()) or "no case in this shard"
     if checking and counts.keys() - {*_DULL, "error"}:
-        say(console, "If that is intended, run `opbench golden update` with the same paths and options.")
+        say(console, "If that is intended, run `opbench golden update` on the same cases.")
     say(console, f"{text.counted(counts.total(), 'golden')}: {parts}", "bold red" if code else "bold green", wrap=False)
     return code

@@ -10,6 +10,7 @@ from opbench.ops.mistakes import Mistake, narrow_formats, tile_sizes
 from opbench.ops.spec import Problem
 
 FAULTS = ("narrow-accumulator", "narrow-carry", "carry-lost", "exclusive-scan")
+PREFIX_SUFFICES = True
 
 
 def _tiled(tile: int, carried: Callable[[Any], Any], x: Any, *, axis: int) -> Any:
@@ -26,10 +27,16 @@ def _exclusive(x: Any, *, axis: int) -> Any:
     return np.concatenate([0 * x[..., :1], np.cumsum(x, axis=-1)[..., :-1]], axis=-1)
 
 
+def _ahead(x: Any, *, axis: int) -> Any:
+    prefixes = np.cumsum(x, axis=-1)
+    return np.concatenate([prefixes[..., 1:], prefixes[..., -1:]], axis=-1)
+
+
 def mistakes(problem: Problem) -> Iterator[Mistake]:
     yield Mistake("exclusive-scan", "an exclusive scan", _exclusive)
-    for tile in tile_sizes():
-        yield Mistake("carry-lost", f"a scan that restarts every {tile} elements", partial(_tiled, tile, lambda _: 0.0))
-        for fmt in narrow_formats(problem):
-            description = f"a carry rounded to {fmt.name} every {tile} elements"
-            yield Mistake("narrow-carry", description, partial(_tiled, tile, partial(narrowed, fmt=fmt)))
+    yield Mistake("exclusive-scan", "a scan that runs one element ahead", _ahead)
+    # Diagnosis fits other tile sizes from the steps in the error.
+    tile, fmt = tile_sizes()[0], narrow_formats(problem)[0]
+    yield Mistake("carry-lost", f"a scan that restarts every {tile} elements", partial(_tiled, tile, lambda _: 0.0))
+    description = f"a carry rounded to {fmt.name} every {tile} elements"
+    yield Mistake("narrow-carry", description, partial(_tiled, tile, partial(narrowed, fmt=fmt)))

@@ -2,9 +2,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opbench.maths import stored
-from opbench.ops._norm_faults import MISSING_TERMS, SCALES, gradient, sound_scale
+from opbench.ops._norm_faults import SCALES, gradient, sound_scale, wrong_gradients
 from opbench.ops.layernorm_grad.formula import layernorm_grad
-from opbench.ops.mistakes import Mistake, swapping, tile_sizes
+from opbench.ops.mistakes import Mistake, padded_lengths, swapping
 from opbench.ops.spec import Problem
 
 FAULTS = (
@@ -17,11 +17,12 @@ FAULTS = (
 )
 
 
-def _with(scale: Callable[[Any, Any], Any] = sound_scale, **wrong: Any) -> Callable[..., Any]:
+def _with(scale: Callable[[Any, Any], Any] = sound_scale, padding: int = 0, **wrong: Any) -> Callable[..., Any]:
     def formula(dy: Any, x: Any, variance: Any, mean: Any, gamma: Any, *, epsilon: float) -> tuple[Any, ...]:
         inv_std = scale(variance, stored(epsilon, like=x))
         normalised = (x - mean) * inv_std
-        return gradient(dy * gamma, normalised, inv_std, **wrong), normalised
+        stray = -padding * mean * inv_std if padding else None
+        return gradient(dy, gamma, normalised, inv_std, stray=stray, **wrong), normalised
 
     return formula
 
@@ -30,9 +31,9 @@ def mistakes(problem: Problem) -> Iterator[Mistake]:
     width = problem.shape[-1]
     for name, (description, scale) in SCALES.items():
         yield Mistake(name, description, _with(scale))
-    for description, weights in MISSING_TERMS.items():
-        yield Mistake("term-missing", description, _with(weights=weights))
-    yield Mistake("unbiased-variance", "sums divided by N-1", _with(count=max(width - 1, 1)))
-    for padded in dict.fromkeys(-(-width // tile) * tile for tile in tile_sizes()):
-        yield Mistake("padding-counted", f"sums divided by the padded {padded}, not {width}", _with(count=padded))
+    for name, description, wrong in wrong_gradients(width):
+        yield Mistake(name, description, _with(**wrong))
+    for padded in padded_lengths(width):
+        description = f"a sum of x - mean that counts the padding from {width} to {padded}"
+        yield Mistake("padding-counted", description, _with(padding=padded - width))
     yield swapping(layernorm_grad, 0, 1, "pd_x and res_for_gamma")

@@ -8,5 +8,6 @@ FAULTS = ("narrow-accumulator", "narrow-carry", "outputs-swapped", "term-missing
 
 
 def mistakes(problem: Problem) -> Iterator[Mistake]:
-    yield swapping(layernorm_grad_beta, 0, 1, "pd_gamma and pd_beta")
     yield Mistake("term-missing", "pd_gamma as the sum of dy alone", lambda dy, res_for_gamma: (dy, dy))
+    yield Mistake("term-missing", "pd_gamma without its factor dy", lambda dy, res_for_gamma: (res_for_gamma, dy))
+    yield swapping(layernorm_grad_beta, 0, 1, "pd_gamma and pd_beta")

@@ -1,12 +1,13 @@
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from opbench.formats import FLOAT32
+from opbench.formats import FLOAT16, FLOAT32, Format
 from opbench.maths import narrowed
-from opbench.ops.mistakes import Mistake, tile_sizes
+from opbench.ops.mistakes import Mistake, padded_lengths
 from opbench.ops.spec import Problem
 
 FAULTS = ("narrow-accumulator", "exp-overflow", "padding-counted")
@@ -15,6 +16,13 @@ FAULTS = ("narrow-accumulator", "exp-overflow", "padding-counted")
 def _unguarded(x: Any, *, axis: int) -> Any:
     weights = narrowed(np.exp(x), FLOAT32)
     return weights / narrowed(weights.sum(axis=-1, keepdims=True), FLOAT32)
+
+
+def _overflowing(fmt: Format, flushes: bool, by_reciprocal: bool, x: Any, *, axis: int) -> Any:
+    weights = narrowed(np.exp(x), fmt)
+    weights = np.where(weights < fmt.smallest_normal, 0.0, weights) if flushes else weights
+    total = narrowed(weights.sum(axis=-1, keepdims=True), FLOAT32)
+    return weights * narrowed(1 / total, FLOAT32) if by_reciprocal else weights / total
 
 
 def _padded(padding: int, x: Any, *, axis: int) -> Any:
@@ -28,6 +36,9 @@ def _padded(padding: int, x: Any, *, axis: int) -> Any:
 def mistakes(problem: Problem) -> Iterator[Mistake]:
     length = problem.shape[problem.attributes["axis"]]
     yield Mistake("exp-overflow", "exp(x) in float32 with no maximum subtracted", _unguarded)
-    for padding in dict.fromkeys(-length % tile for tile in tile_sizes()):
+    for fmt, flushes, by_reciprocal in product((FLOAT32, FLOAT16), (False, True), (False, True)):
+        description = f"exp(x) in {fmt.name} with no maximum subtracted"
+        yield Mistake("exp-overflow", description, partial(_overflowing, fmt, flushes, by_reciprocal))
+    for padding in (padded - length for padded in padded_lengths(length)):
         description = f"a row padded from {length} to {length + padding} with zeros, not -inf"
         yield Mistake("padding-counted", description, partial(_padded, padding))

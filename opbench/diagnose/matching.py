@@ -1,0 +1,190 @@
+"""Whether a wrong formula reproduces an output: within its own budget, and clearly better than the right one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations, islice
+
+import numpy as np
+
+from opbench import faults
+from opbench.diagnose.excerpt import Excerpt
+from opbench.diagnose.intercept import traced
+from opbench.diagnose.sampling import summed_terms
+from opbench.formats import Array, round_to
+from opbench.ops.mistakes import tile_sizes
+from opbench.results import Cause
+
+# A few elements may sit on an overflow threshold or a rounding tie, where kernels differ.
+NEARLY_ALL = 0.995
+_MISSES_PER_SUSPECT = 0.05
+_FINALISTS = 6
+# Wrong formulas for summed outputs read the whole input, so only this many elements' worth are tried.
+_SUMMED_WORK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    description: str
+    values: Callable[[Excerpt], Array]
+    # None where the sound formula's budget serves.
+    budget: Callable[[Excerpt], Array] | None = None
+
+
+def _misfit(excerpt: Excerpt, values: Array) -> float:
+    """How much of the suspects' error remains beyond the final cast, from 0 to 1."""
+    suspects = excerpt.suspects
+    cast = excerpt.grain[suspects]
+    left, error = np.maximum(excerpt.distance(values)[suspects] - cast, 0), excerpt.error[suspects] - cast
+    return float(np.fmin(left / error.clip(1e-300, 1e300), 1).mean())
+
+
+def _scatter(excerpt: Excerpt, values: Array) -> float:
+    """A measure of closeness over all elements, by which rival causes are ranked."""
+    beyond = np.maximum(excerpt.distance(values) - excerpt.grain, 0)
+    return float(np.log1p(np.fmin(beyond / excerpt.arithmetic_bound, 1e9), where=beyond > 0, out=beyond).sum())
+
+
+def _has_the_right_size(excerpt: Excerpt, values: Array, bound: Array) -> bool:
+    """Regress the error on the candidate's effect. Many elements fix the slope far more finely than one ULP."""
+    weights = 1 / np.maximum(excerpt.allowed, excerpt.allowance(values, bound))
+    effect, left = (values - excerpt.expected) * weights, (excerpt.actual - values) * weights
+    usable = np.isfinite(effect) & (np.abs(left) <= 1)
+    effect, left = effect[usable], left[usable]
+    power = np.square(effect).sum()
+    if power < 1 or (excerpt.rounded(values) == excerpt.actual)[usable].mean() > 0.99:
+        return True
+    scatter = np.sqrt(np.square(effect * left).sum())
+    # A sound kernel's own errors can share a sign along a row, but use little of their bound.
+    drift = np.nansum(np.abs(effect) * (excerpt.arithmetic_bound * weights)[usable]) / 10
+    return bool(abs((effect * left).sum()) <= 4 * scatter + drift + power / 200)
+
+
+def reproduced(excerpt: Excerpt, values: Array, bound: Array) -> Array | None:
+    """The elements that match, if the values explain the failure."""
+    matched, suspects = excerpt.within(values, bound), excerpt.suspects
+    if matched.mean() < NEARLY_ALL or (~matched).sum() > _MISSES_PER_SUSPECT * suspects.sum():
+        return None
+    return matched if _misfit(excerpt, values) <= 0.5 and _has_the_right_size(excerpt, values, bound) else None
+
+
+def scaled_bound(excerpt: Excerpt, values: Array) -> Array:
+    """The sound budget, for values that a fault has made larger."""
+    sizes = (np.nan_to_num(np.abs(each), posinf=0).mean(axis=1, keepdims=True) for each in (values, excerpt.expected))
+    growth = np.nan_to_num(np.divide(*sizes), nan=1, posinf=1)
+    return excerpt.bound * np.maximum(growth, 1) + (excerpt.bound > 2 * excerpt.arithmetic_bound) * (
+        2 * excerpt.cast_error(values)
+    )
+
+
+def best_matches(excerpt: Excerpt, candidates: Iterable[Candidate], screened: bool = True) -> list[Cause]:
+    """Try all on the worst rows, and the closest few on the whole excerpt. One cause a name, the closest first."""
+    probe = excerpt.take(excerpt.worst_lines(1024, 8)) if screened else excerpt
+    tried = ((each, each.values(probe)) for each in candidates)
+    scored = [(float(f"{_scatter(probe, values):.3g}"), each) for each, values in tried if _misfit(probe, values) < 0.7]
+    close = [each for _, each in sorted(scored, key=lambda pair: pair[0])]
+    # Variants of one fault often agree on the worst rows, and must not crowd out the others.
+    finalists = [
+        each for place, each in enumerate(close) if sum(other.name == each.name for other in close[:place]) < _FINALISTS
+    ]
+    found: dict[str, tuple[float, Cause]] = {}
+    for each in finalists[: 2 * _FINALISTS]:
+        if each.name in found or _misfit(excerpt, values := each.values(excerpt)) > 0.5:
+            continue
+        bound = each.budget(excerpt) if each.budget else scaled_bound(excerpt, values)
+        if (matched := reproduced(excerpt, values, bound)) is not None:
+            evidence = f"matches {each.description} on {excerpt.share_text(matched)}"
+            found[each.name] = (_scatter(excerpt, values), Cause(each.name, evidence))
+    return _ranked(list(found.values()))
+
+
+def _ranked(found: list[tuple[float, Cause]]) -> list[Cause]:
+    """Drop those that are clearly worse than the best, and say so when the best has an equal."""
+    found = sorted(found, key=lambda pair: float(f"{pair[0]:.3g}"))
+    causes = [cause for scatter, cause in found if scatter <= 2 * found[0][0] + 2]
+    if len(causes) > 1:
+        rivals = " or ".join(cause.name for cause in causes[1:])
+        causes[0] = replace(causes[0], evidence=f"{causes[0].evidence}; this case cannot tell it from {rivals}")
+    return causes
+
+
+def wrong_formulas(excerpt: Excerpt) -> Iterator[Candidate]:
+    for each in faults.mistakes(excerpt.problem):
+        values, budget = (partial(method, formula=each.formula) for method in (Excerpt.evaluate, Excerpt.budget))
+        yield Candidate(each.name, each.description, values, budget)
+
+
+def wrong_terms(excerpt: Excerpt) -> list[Cause]:
+    """The operator's wrong formulas, for outputs that are sums over all rows."""
+    problem = excerpt.problem
+    count = max(1, _SUMMED_WORK // int(np.prod(problem.shape)))
+    candidates = []
+    for each in islice(faults.mistakes(problem), count):
+        terms = summed_terms(problem, each.formula, list(excerpt.widths), excerpt.places[:, 0])
+        wrong = replace(excerpt, inputs=terms)
+        candidates.append(Candidate(each.name, each.description, partial(_fixed, wrong.expected)))
+    return best_matches(excerpt, candidates, screened=False)
+
+
+def _fixed(values: Array, excerpt: Excerpt) -> Array:
+    return values
+
+
+def exchanges(excerpt: Excerpt) -> Iterator[Candidate]:
+    def exchanged(first: slice, second: slice, field: str, part: Excerpt) -> Array:
+        source = getattr(part, field)
+        values = source.copy()
+        values[:, first], values[:, second] = source[:, second], source[:, first]
+        return values
+
+    for first, second in combinations(excerpt.widths, 2):
+        if excerpt.widths[first] == excerpt.widths[second]:
+            swap = partial(exchanged, excerpt.spans[first], excerpt.spans[second])
+            description = f"{first} and {second} exchanged"
+            yield Candidate("outputs-swapped", description, partial(swap, "expected"), partial(swap, "bound"))
+
+
+def short_sums(excerpt: Excerpt) -> Iterator[Candidate]:
+    """Sums and scans whose loop stops at the last whole tile."""
+
+    def values(kept: int, only: int | None, rescale: bool, part: Excerpt) -> Array:
+        def total(position: int, terms: Array) -> Array:
+            if only not in (None, position):
+                return terms.sum(axis=-1)
+            return terms[:, :kept].sum(axis=-1) * (length / kept if rescale else 1)
+
+        return traced(part, total, lambda _, terms: np.where(np.arange(length) < kept, terms, 0).cumsum(axis=-1)).values
+
+    trace = traced(excerpt)
+    lengths = {terms.shape[1] for terms in trace.summed + trace.scanned}
+    if len(lengths) != 1:
+        return
+    (length,) = lengths
+    alone = range(len(trace.summed)) if len(trace.summed) > 1 else ()
+    for kept in sorted({length // tile * tile for tile in tile_sizes()} - {length}, reverse=True):
+        description = f"sums that take only the first {kept} of {length} terms"
+        yield Candidate("tail-dropped", description, partial(values, kept, None, False))
+        if kept and trace.summed and excerpt.noun == "rows":
+            yield Candidate("tail-dropped", f"statistics of {description[10:]}", partial(values, kept, None, True))
+        for position in alone:
+            description = f"one sum that takes only the first {kept} of {length} terms"
+            yield Candidate("tail-dropped", description, partial(values, kept, position, False))
+
+
+def truncation(excerpt: Excerpt) -> list[Cause]:
+    """Nearly every result is its value rounded toward zero, whichever way the storage points round."""
+    dtype, cast = excerpt.problem.dtype, excerpt.cast_error(excerpt.expected)
+    if excerpt.problem.precision.truncates or np.mean(excerpt.error <= 2 * (excerpt.allowed + cast)) < NEARLY_ALL:
+        return []
+    for stored in (lambda value: value, partial(round_to, fmt=dtype, truncate=True), partial(round_to, fmt=dtype)):
+        values, bound = traced(excerpt, stored=stored).values, excerpt.arithmetic_bound
+        low, high = (excerpt.rounded(values + shift, truncate=True) for shift in (-bound, bound))
+        matched = (low <= excerpt.actual) & (excerpt.actual <= high) | (excerpt.distance(values) == 0)
+        # Where rounding to nearest would surely have given another result.
+        telling = (low == high) & (low != excerpt.rounded(values))
+        if matched.mean() >= 0.99 and matched[excerpt.suspects].mean() >= 0.9 and telling.sum() >= 4:
+            bias = ((np.abs(excerpt.actual) - np.abs(excerpt.expected)) / (2 * cast))[low == high]
+            evidence = f"matches rounding toward zero on {excerpt.share_text(matched)}"
+            return [Cause("truncating-cast", f"{evidence}; magnitudes are off by {bias.mean():.2f} ULP on average")]
+    return []

@@ -1,0 +1,128 @@
+"""Rows that are right except for their sums, and whether rounding explains those sums."""
+
+import numpy as np
+
+from opbench import ops
+from opbench.diagnose.excerpt import Excerpt
+from opbench.diagnose.fitting import Fit, fit_sums
+from opbench.diagnose.intercept import traced
+from opbench.diagnose.orders import in_order, likely_formats
+from opbench.diagnose.replay import replayed
+from opbench.formats import BFLOAT16, FLOAT16, Array, Format, round_to, ulp
+from opbench.ops.mistakes import Cancellation
+from opbench.results import Cause
+
+# Odds against a coincidence, in bits.
+_GRID_BITS = 10
+
+
+def rounded_sums(excerpt: Excerpt) -> list[Cause]:
+    summed = traced(excerpt).summed
+    if not summed or len({terms.shape for terms in summed}) > 1:
+        return []
+    fit = fit_sums(excerpt, range(len(summed)))
+    if not fit.holds:
+        return []
+    cancellations = getattr(ops.part(excerpt.problem.op, "faults"), "CANCELLATIONS", ())
+    for each in cancellations if excerpt.noun == "rows" else ():
+        if evidence := _cancelled(excerpt, each):
+            return [Cause(each.name, evidence)]
+    return replayed(excerpt, fit) or _on_a_narrow_grid(excerpt, fit) or _several_erratic_sums(excerpt, fit)
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.square(values).mean())) if values.size else 0.0
+
+
+def _grid_hits(fit: Fit, position: int, spacing: Array) -> tuple[int, int]:
+    """How many of the wrong sums that are known finely enough are multiples of `spacing`. (0, 0) if by chance."""
+    sums, reach = fit.sums[:, position], 3.5 * fit.precision[:, position]
+    telling = fit.is_off[:, position] & (2 * reach < 0.6 * spacing)
+    # Equal rows are one piece of evidence.
+    lines = np.flatnonzero(telling)[np.unique(fit.exact[telling, position], return_index=True)[1]]
+    hits = (np.abs(sums - np.rint(sums / spacing) * spacing) <= reach)[lines]
+    chance = (2 * reach / spacing)[lines]
+    bits = np.where(hits, np.log2(0.95 / chance), np.log2(0.05 / (1 - chance))).sum()
+    return (int(hits.sum()), len(lines)) if bits >= _GRID_BITS and hits.mean() >= 0.8 else (0, 0)
+
+
+def _is_erratic(fit: Fit, position: int) -> bool:
+    """Rounding errors differ from row to row. A wrong constant or count, or a lost term, follows the data."""
+    shifts, exact = fit.shifts[fit.usable, position], fit.exact[fit.usable, position]
+    if len(shifts) < 6 or fit.is_off[fit.usable, position].mean() < 0.3:
+        return False
+    basis = np.stack([np.ones(len(exact)), exact / max(_rms(exact), 1e-300)], axis=1)
+    left = shifts - basis @ np.linalg.lstsq(basis, shifts, rcond=None)[0]
+    terms = fit.trace.summed[position][fit.usable]
+    gaps = np.minimum(*(np.square(terms + sign * shifts[:, None]).mean(axis=0) for sign in (1, -1)))
+    return bool(_rms(left) > 0.4 * _rms(shifts) and np.sqrt(gaps.min()) > 0.15 * _rms(shifts))
+
+
+def _cancelled(excerpt: Excerpt, cancellation: Cancellation) -> str:
+    """One sum alone is wrong, by a few rounding steps of the much larger numbers that it is the difference of."""
+    position, spacings = cancellation.position, cancellation.spacings(*excerpt.arguments)
+    fit = fit_sums(excerpt, [position])
+    exact, shifts, step = fit.exact[:, position], fit.shifts[:, position], np.maximum.reduce(spacings)
+    reach = step * (4 + 2 * np.sqrt(fit.trace.summed[position].shape[1]))
+    wrong = excerpt.suspects.any(axis=1)
+    is_plausible = np.where(fit.usable, np.abs(shifts) <= reach + 5 * fit.precision[:, position], exact <= reach)
+    cancels = step > 16 * excerpt.problem.precision.compute.unit_roundoff * exact
+    if not (fit.holds and is_plausible.all() and cancels[wrong].all()):
+        return ""
+    start = f"rows are right but for {cancellation.subject}"
+    for spacing in spacings:
+        hits, count = _grid_hits(fit, position, spacing)
+        if hits:
+            return f"{start}, which in {hits} of {count} rows is a whole number of {cancellation.steps}"
+    size = _rms((shifts / step)[fit.usable])
+    if size > 0.4 and _is_erratic(fit, position):
+        return f"{start}, which is off by about {size:.2g} {cancellation.steps}"
+    if not fit.usable[wrong].any() and (exact[wrong] > 0).all():
+        return f"{wrong.sum()} rows are NaN or Inf, and in each {cancellation.subject} is a few {cancellation.steps}"
+    return ""
+
+
+def _in_order_error(fit: Fit, position: int, fmt: Format) -> float:
+    terms = fit.trace.summed[position][fit.usable]
+    return _rms(np.nan_to_num(in_order(round_to(terms, fmt), fmt) - terms.sum(axis=-1), posinf=0))
+
+
+def _on_a_narrow_grid(excerpt: Excerpt, fit: Fit) -> list[Cause]:
+    """In any order, a 16-bit accumulator ends on a 16-bit value, and not always on the nearest one."""
+    for fmt in (BFLOAT16, FLOAT16):
+        # Outputs of that format would be such values whatever the accumulator.
+        if excerpt.noun != "rows" and any(each.itemsize == 2 for _, each in excerpt.by_output()):
+            return []
+        for position in range(fit.shifts.shape[1]):
+            spacing = ulp(fit.sums[:, position], fmt)
+            hits, count = _grid_hits(fit, position, spacing)
+            shifts = np.abs(fit.shifts[:, position])[fit.is_off[:, position]]
+            if not hits or (steps := (shifts / spacing[fit.is_off[:, position]]).max()) < 0.7:
+                continue
+            if _rms(shifts) <= 4 * _in_order_error(fit, position, fmt) + _rms(spacing[fit.usable]):
+                evidence = (
+                    f"{excerpt.noun} are right but for a sum, which in {hits} of {count} is a {fmt.name} value, "
+                    f"up to {steps:.2g} of its ULP from the true sum"
+                )
+                return [Cause("narrow-accumulator", evidence)]
+    return []
+
+
+def _several_erratic_sums(excerpt: Excerpt, fit: Fit) -> list[Cause]:
+    """No one sum explains the rows, as it would for an inexact root, and each is off as 16-bit sums are."""
+    positions = range(fit.shifts.shape[1])
+    if len(positions) < 2 or excerpt.noun != "rows" or not any(_is_erratic(fit, each) for each in positions):
+        return []
+    fmt = likely_formats(excerpt.problem.dtype)[0]
+    off = [each for each in positions if fit.is_off[:, each].mean() > 0.3]
+    errors = {each: _rms(fit.shifts[fit.usable, each]) for each in off}
+    # More than one rounding of the finished sum, and no more than adding in order loses.
+    is_large = any(errors[each] > 0.6 * _rms(ulp(fit.exact[fit.usable, each], fmt)) for each in off)
+    if not is_large or any(errors[each] > 2 * _in_order_error(fit, each, fmt) for each in off):
+        return []
+    if any(fit_sums(excerpt, [each]).holds for each in positions):
+        return []
+    evidence = (
+        f"rows are right but for their sums, whose errors vary by row and have the size that {fmt.name} adds give"
+    )
+    return [Cause("narrow-accumulator", evidence)]

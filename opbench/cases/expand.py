@@ -64,11 +64,14 @@ def _sim(op: Operator, given_items: _Items, promised_items: _Items, xfail: str |
     return Sim(settings, precision, given.get("fault"), xfail, stated)
 
 
+def _made_safe(name: str) -> str:
+    return re.sub(r"[^\w.+=-]+", "_", name).strip("_").lstrip(".+=-") or "case"
+
+
 @lru_cache(maxsize=16)
 def _safe_stem(source: str) -> str:
     # macOS spells an accent in a file's name as two characters, and ids must be the same everywhere.
-    stem = unicodedata.normalize("NFC", Path(source).stem)
-    return re.sub(r"[^\w.+=-]+", "_", stem).strip("_").lstrip(".+=-") or "case"
+    return _made_safe(unicodedata.normalize("NFC", Path(source).stem))
 
 
 def _name(entry: Entry) -> str:
@@ -76,7 +79,7 @@ def _name(entry: Entry) -> str:
     if name is None:
         return _safe_stem(entry.origin.source) if entry.origin.line else "case"
     if not _SAFE_NAME.fullmatch(name):
-        allowed = "letters, digits and _ . + = -, starting with a letter or digit"
+        allowed = f"letters, digits and _ . + = -, such as {shorten(_made_safe(name))}"
         entry.report(("name",), f"name: {shorten(name)} would not be safe in a shell or a path; use {allowed}")
     return name
 

@@ -1,6 +1,6 @@
 """Every key of a case file. The loader and the JSON Schema both read this table."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -135,7 +135,11 @@ def attribute_name(op: Operator, typed: str) -> str | None:
 
 def home_of(key: str) -> str | None:
     """Where a key that is not a case's own belongs."""
-    homes = {"precision": PRECISION, "sim": SIM, "inputs.NAME": INPUT}
+    homes: dict[str, Container[str]] = {
+        "precision": PRECISION,
+        "sim": SIM,
+        "inputs.NAME": INPUT.keys() - ATTRIBUTE_SPELLINGS.keys(),
+    }
     return next((home for home, keys in homes.items() if key in keys), None)
 
 

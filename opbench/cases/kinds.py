@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -145,7 +146,7 @@ def _meant(key: str, known: Mapping[str, str], text: str) -> str:
 
 
 def bare(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
+    return unicodedata.normalize("NFKC", name).lower().replace("_", "").replace("-", "")
 
 
 def _reason(node: Node) -> str | None:

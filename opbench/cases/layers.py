@@ -37,7 +37,7 @@ def read_value(kind: Kind, node: Node, path: Path, place: Place, problems: Probl
 
 def _example(spec: Section | Named, path: Path) -> str:
     if not path:
-        return "`op: layernorm` (with a space after the colon; a list of cases goes under `cases:`)"
+        return "{op: layernorm, shape: [32, 1024], dtype: float16}"
     return f"{{{next(iter(spec.fields)) if isinstance(spec, Section) else 'NAME'}: ...}}"
 
 
@@ -46,7 +46,7 @@ def unknown_key(typed: str, where: str, choices: Iterable[str]) -> str:
     if colon:
         advice = f"put a space after the colon of {shorten(key)}"
     elif home := fields.home_of(typed):
-        advice = f"it belongs under {home}"
+        where, advice = " here", f"it belongs under {home}"
     else:
         advice = suggest(typed, choices)
     return f"unknown key {shorten(typed)}{where}; {advice}"
@@ -70,7 +70,8 @@ class _Reader:
             self._read_mapping(spec, node.value, path)
         elif node.value is not None or not path:
             found = f"expected a mapping such as {_example(spec, path)}, found {node.describe()}"
-            self._problems.add(place, f"{'.'.join(path) or 'a case'}: {found}")
+            advice = "; a list of cases goes under `cases:`" if not path and isinstance(node.value, list) else ""
+            self._problems.add(place, f"{'.'.join(path) or 'a case'}: {found}{advice}")
 
     def _read_mapping(self, spec: Section | Named, entries: Mapping[str, tuple[int, Node]], path: Path) -> None:
         seen: dict[str, str] = {}

@@ -15,6 +15,7 @@ MAX_TEXT = 10_000
 TOO_MANY_CASES = f"more than the limit of {MAX_CASES:,} cases"
 _DOCUMENT = re.compile(r"\n---\s+[^\s#-]")
 _FIRST_ENTRY = re.compile(r"\ncases: *(?:#.*)?\r?\n(?: *(?:#.*)?\r?\n)*+( *- )")
+_NEXT_FLOW_ENTRY = re.compile(r"\},\s*\{")
 _TOP_LEVEL = re.compile(r"\n(?:[^\s#-]|---)")
 
 
@@ -29,6 +30,8 @@ def scan(text: str) -> None:
     """Refuse a text that is plainly over a limit. These counts may fall short; the parser's are exact."""
     if text.count(",") > MAX_VALUES:
         raise Refused(1, f"more than the limit of {MAX_VALUES:,} values; move large tensors to .npy files")
+    if text.count("{") > MAX_CASES and len(_NEXT_FLOW_ENTRY.findall(text)) >= MAX_CASES:
+        raise Refused(1, f"this file lists {TOO_MANY_CASES}")
     if text.count("\n") < MAX_CASES:
         return
     text = "\n" + text

@@ -131,8 +131,16 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         message += f", {error.context} that starts on line {min(error.context_mark.line + 1, len(lines))}"
-    if "\t" in "".join(lines[line - 1 : line]):
+    written = "".join(lines[line - 1 : line])
+    if "\t" in written:
         message += "; indent with spaces, not tabs"
+    elif written.lstrip().startswith("```"):
+        message = "not valid YAML: remove the ``` lines of the Markdown code block"
+    elif "expected ':'" in message and error.context_mark:
+        line, message = (
+            error.context_mark.line + 1,
+            "not valid YAML: expected `key: value`, with a space after the colon",
+        )
     elif "mapping values" in message:
         message += "; check the indent, the space after the colon above, and that text with ': ' in it is quoted"
     elif "escape" in message or "hexdecimal" in message:

@@ -22,7 +22,8 @@ def _source_keys(source: Input, can_derive: bool) -> dict[str, Any]:
     if source.file is not None:
         return {"file": str(source.file.absolute())}
     defaults = DISTRIBUTIONS.get(source.dist, {})
-    parameters = {key: value for key, value in source.parameters.items() if value != defaults[key]}
+    # As text, -0.0 differs from 0.0, as it does in the inputs' hash.
+    parameters = {key: value for key, value in source.parameters.items() if repr(value) != repr(defaults[key])}
     is_implied = source.is_derived or (source.dist == "normal" and not parameters and not can_derive)
     return {} if is_implied else {"dist": source.dist, **parameters}
 

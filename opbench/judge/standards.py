@@ -76,10 +76,9 @@ class CannMixed(Close):
         return {"max_finite": sample.difference.max(where=_ordinary(sample), initial=0.0)}
 
     def objections(self, totals: Totals) -> list[str]:
-        over = totals["max_finite"] > self.cap
-        return [f"an error of {totals['max_finite']:.3g} is over the cap {self.cap:g}"] * over + _special_objection(
-            totals
-        )
+        worst = totals["max_finite"]
+        over = [f"an error of {worst:.3g} is over the cap {self.cap:g}"] if worst > self.cap else []
+        return over + _special_objection(totals)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +97,9 @@ class CannMere(Rule):
 
     def objections(self, totals: Totals) -> list[str]:
         mere = totals["relative"] / max(totals["ordinary"], 1)
-        return [f"the mean relative error {mere:.3g} is not below {self.threshold:.3g}"] * (mere >= self.threshold)
+        if mere < self.threshold:
+            return []
+        return [f"the mean relative error {mere:.3g} is not below {self.threshold:.3g}"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +135,7 @@ class MsOpSt(Rule):
 
     def objections(self, totals: Totals) -> list[str]:
         worst = totals.get("max_error", 0.0)
-        return [f"a relative error of {worst:.3g} reaches 0.1"] * (worst >= 0.1)
+        return [f"a relative error of {worst:.3g} reaches 0.1"] if worst >= 0.1 else []
 
 
 def baseline_totals(sample: Sample) -> Totals:

@@ -62,6 +62,20 @@ def rounding_residue(value: Any, of: Any) -> Any:
     return value._rounding_residue(of) if hasattr(value, "_rounding_residue") else value
 
 
+def row_variance(centred: Any) -> Any:
+    """The mean square of rows that have had their mean subtracted. A kernel may shift by the first element."""
+    if hasattr(centred, "_row_variance"):
+        return centred._row_variance()
+    return (centred * centred).mean(axis=-1, keepdims=True)
+
+
+def sum_of_weights(weights: Any, axis: int) -> Any:
+    """The sum of exponentials, which an online kernel rescales whenever it meets a new maximum."""
+    if hasattr(weights, "_sum_of_weights"):
+        return weights._sum_of_weights(axis)
+    return weights.sum(axis=axis, keepdims=True)
+
+
 def narrowed(value: Any, fmt: Format) -> Any:
     """Really round to `fmt`. Only faults do this."""
     return value._narrowed(fmt) if hasattr(value, "_narrowed") else round_to(value, fmt)

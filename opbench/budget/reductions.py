@@ -77,6 +77,32 @@ def _running_mean_error(terms: Array, axis: int, fmt: Format) -> Array:
     return np.where(np.isfinite(lost), lost, 0.0)
 
 
+@rule("row_variance")
+def row_variance(host: Tracked, centred: Tracked) -> Tracked:
+    result = mean(host, centred * centred, -1, keepdims=True)
+    if not host.model.measured:
+        return result
+    # One pass over data shifted by its first element adds larger terms, and is stable unless that is an outlier.
+    shifted = Tracked(centred.value - centred.value[..., :1], host.model, host.model.unit)
+    one_pass = (shifted * shifted).mean(-1, keepdims=True) - shifted.mean(-1, keepdims=True) ** 2
+    is_stable = centred.value[..., :1] ** 2 <= 25 * result.value
+    return Tracked(
+        result.value, host.model, absolute=np.maximum(result.error, np.where(is_stable, one_pass.error, 0.0))
+    )
+
+
+@rule("sum_of_weights")
+def sum_of_weights(host: Tracked, weights: Tracked, axis: int) -> Tracked:
+    result = total(host, weights, axis, keepdims=True)
+    if not host.model.measured:
+        return result
+    # On a ramp every element is a new maximum, and every rescaling of the sum so far errs the same way.
+    is_record = weights.value >= np.maximum.accumulate(weights.value, axis)
+    is_record &= np.diff(weights.value, axis=axis, prepend=0.0) > 0
+    rescaled = np.cumsum(weights.value, axis).sum(axis, keepdims=True, where=is_record)
+    return Tracked(result.value, host.model, result.relative, plus(result.absolute, 3 * host.model.unit * rescaled))
+
+
 @rule("var")
 def variance(host: Tracked, a: Tracked, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tracked:
     deviations = a - mean(host, a, axis, keepdims=True)

@@ -176,6 +176,8 @@ class Tracked(NDArrayOperatorsMixin):
 
     __getitem__ = partialmethod(_method, "getitem")
     _erf = partialmethod(_method, "erf")
+    _row_variance = partialmethod(_method, "row_variance")
+    _sum_of_weights = partialmethod(_method, "sum_of_weights")
 
     def __setitem__(self, index: Any, value: Any) -> None:
         unsupported("assignment to part of an array (np.where and np.concatenate can replace it)")
@@ -230,6 +232,12 @@ class Tracked(NDArrayOperatorsMixin):
         if storage.holds(precision.compute) or (is_statistic and precision.statistics != "storage"):
             return operand
         value = self.lift(operand)
+        if not (is_statistic or precision.truncates):
+            # A kernel keeps the value or rounds it to a known neighbour, so only that distance is allowed.
+            # The bound doubles, because within it the kernel's value may fall nearer the other neighbour.
+            magic = ulp(value.value, storage, 1.5 * 2.0**52)
+            distance = np.abs((value.value + magic) - magic - value.value)
+            return Tracked(value.value, self.model, 2 * value.relative, plus(2 * value.absolute, distance))
         spacing = ulp(value.value, storage, 1.0 if precision.truncates else 0.5)
         return Tracked(value.value, self.model, value.relative, plus(value.absolute, spacing))
 

@@ -103,18 +103,20 @@ def _tensor_problems(inputs: dict[str, str], outputs: dict[str, str], rowwise: b
 def import_file(path: Path) -> ModuleType:
     """Run a user's Python file once, as `python FILE` would find its neighbours. Its prints go to stderr."""
     resolved = path.resolve()
-    name = f"{resolved.stem}_{hashlib.sha256(bytes(resolved) + resolved.read_bytes()).hexdigest()[:8]}"
+    source = resolved.read_bytes()
+    name = f"{resolved.stem}_{hashlib.sha256(bytes(resolved) + source).hexdigest()[:8]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, resolved)
-    if spec is None or spec.loader is None:
+    if spec is None:
         raise OpbenchError(f"{path}: not a Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(resolved.parent) not in sys.path:
         sys.path.insert(0, str(resolved.parent))
     try:
         with redirect_stdout(sys.stderr):
-            spec.loader.exec_module(module)
+            # Not from __pycache__, which would run the old code of a file edited twice within a second.
+            exec(compile(source, str(resolved), "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise

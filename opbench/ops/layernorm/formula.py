@@ -3,13 +3,14 @@ from typing import Any
 import numpy as np
 
 from opbench.machine.chips import MI300
+from opbench.maths import row_variance
 from opbench.ops.spec import EPSILON, Operator, Tensor
 
 
 def layernorm(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, ...]:
     mean = x.mean(axis=-1, keepdims=True)
     centred = x - mean
-    inv_std = 1 / np.sqrt((centred * centred).mean(axis=-1, keepdims=True) + epsilon)
+    inv_std = 1 / np.sqrt(row_variance(centred) + epsilon)
     return centred * inv_std * gamma + beta, mean[..., 0], inv_std[..., 0]
 
 

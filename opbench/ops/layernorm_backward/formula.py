@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from opbench.maths import saved
+from opbench.maths import row_variance, saved
 from opbench.ops.spec import EPSILON, Operator, Tensor
 
 
@@ -11,7 +11,7 @@ def layernorm_backward(dy: Any, x: Any, gamma: Any, *, epsilon: float) -> tuple[
     """pd_gamma and pd_beta are the last two results summed over all rows."""
     mean = x.mean(axis=-1, keepdims=True)
     centred = x - mean
-    variance = saved((centred * centred).mean(axis=-1, keepdims=True))
+    variance = saved(row_variance(centred))
     inv_std = saved(1 / np.sqrt(variance + saved(epsilon, like=x)))
     kept_mean = saved(mean)
     normalised = saved((centred if kept_mean is mean else x - kept_mean) * inv_std)

@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 
 from opbench.formats import Shape
+from opbench.maths import sum_of_weights
 from opbench.ops.partition import Partition
 from opbench.ops.spec import Attribute, Attributes, Operator, Shapes, Tensor, checked_axis
 
@@ -12,7 +13,7 @@ def softmax(x: Any, *, axis: int) -> Any:
     # Kernels built on exp2 scale x by log2(e) before they subtract. Scaling by 1 gives the budget that rounding.
     scaled = x * 1.0
     weights = np.exp(scaled - x.max(axis=axis, keepdims=True))
-    return weights / weights.sum(axis=axis, keepdims=True)
+    return weights / sum_of_weights(weights, axis)
 
 
 def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:

@@ -1,4 +1,4 @@
-"""A Markdown summary for a CI job or a merge request, failures first.
+"""A Markdown summary for a CI job, failures first.
 
 Users' text appears only as code, where no markup, link or mention is live.
 """

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 import time
 import uuid
 import warnings
@@ -21,6 +22,7 @@ from opbench.runner import remote
 from opbench.runner.case import RunOptions, blank_result, repro_command
 from opbench.runner.shipping import backend_template, pack, with_imports
 
+_ADDRESS = re.compile(r"((tcp|tls|ws|wss|ucx)://)?([\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
 _LOOPBACK = "127.0.0.1"
 # Small cases travel together, since a task costs the scheduler about as much as one of them costs a worker.
 _BATCH_CASES = 16
@@ -39,12 +41,20 @@ def run_on_cluster(
         raise OpbenchError("--cluster needs Dask distributed; install opbench with its extra: '.[cluster]'") from None
     if options.backend.function is not None:
         raise OpbenchError("a function cannot be sent to a cluster; name its file as the backend")
+    found = _ADDRESS.fullmatch(address)
+    if address != "local" and not (found and 0 < int(found["port"]) < 1 << 16):
+        raise OpbenchError(f"--cluster {address}: expected local, or a scheduler's address such as tcp://HOST:8786")
     if not cases:
         return
-    words, template = backend_template(options.backend.name)
+    words, template = backend_template(options.backend)
+    op_files = [path.resolve() for path in op_files]
     code = with_imports([*op_files, *(word for word in words if isinstance(word, Path))])
-    job = remote.Job(options, (words, template), [path.resolve() for path in op_files], list(map(pack, code)))
+    job = remote.Job(options, (words, template), op_files, list(map(pack, code)))
     with ExitStack() as stack:
+        # Dask logs a traceback for each lost connection; the error below says it once.
+        log = logging.getLogger("distributed.client")
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
         workers = jobs or (blocks.usable_cores() if options.backend.is_simulator else 1)
         target = stack.enter_context(_local_cluster(workers)) if address == "local" else address
         try:
@@ -71,6 +81,8 @@ def _local_cluster(workers: int) -> Any:
         dashboard_address=None,
         scheduler_kwargs=quiet,
         memory_limit=0,
+        # Ctrl-C reaches the whole process group; the run then closes its workers in order.
+        preload=["import signal\nsignal.signal(signal.SIGINT, lambda *_: None)\n"],
         silence_logs=logging.CRITICAL,
     )
 
@@ -120,7 +132,10 @@ class _Dispatch:
         pending: deque[tuple[Sequence[Case], Any]] = deque()
         try:
             self._await_workers()
-            for worker, found in self._on_every_worker("check", on_error="raise").items():
+            for worker, found in self._on_every_worker("check", on_error="return").items():
+                # A worker that has just died is no obstacle.
+                if isinstance(found, Exception) and not isinstance(found, OSError):
+                    raise OpbenchError(f"--cluster {self._address}: the worker {worker} cannot run opbench: {found!r}")
                 self._refuse_other_version(found, f"the worker {worker}")
             for batch in _batches(cases, self._workers, self._options.seeds * self._options.repeat):
                 pending.append((batch, self._submit(batch)))
@@ -187,7 +202,7 @@ class _Dispatch:
                 answer = future.result(_POLL_SECONDS)
                 break
             except TimeoutError:
-                if future.status == "error":
+                if future.status == "error" and isinstance(future.exception(), TimeoutError):
                     raise
                 self._await_workers()
             except KilledWorker:

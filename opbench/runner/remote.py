@@ -3,6 +3,7 @@
 import atexit
 import os
 import pickle
+import re
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from opbench import backends, blocks
 from opbench.backends.base import Backend
+from opbench.backends.source import Source
 from opbench.cases.case import Case
 from opbench.cases.load import cases_from
 from opbench.cases.nodes import Problems
@@ -74,7 +76,7 @@ class _Session:
             (case,) = cases_from(description.mapping | ({"inputs": inputs} if inputs else {}), user_ops)
             with blocks.using_threads(threads):
                 result = self._run_case(replace(case, **description.kept), self._backend)
-            results.append(replace(result, message=self._as_typed(result.message)))
+            results.append(replace(result, message=self.as_typed(result.message)))
         return results
 
     def _run_case(self, case: Case, backend: Backend) -> CaseResult:
@@ -86,8 +88,10 @@ class _Session:
             return replace(blank_result(case, "error", str(error)), repro=repro_command(case, self._job.options))
         return run_case(case, backend, self._job.options)
 
-    def _as_typed(self, message: str) -> str:
-        return self.depot.unplaced(message.replace(self._spec.name, self._job.options.backend.name))
+    def as_typed(self, message: str) -> str:
+        """Names the kernel's file as a local run does: as it was typed, but in full in a traceback's quotes."""
+        placed, typed = (Source.parse(spec.name).place for spec in (self._spec, self._job.options.backend))
+        return self.depot.unplaced(re.sub(f'(?<!"){re.escape(placed)}', lambda found: typed, message))
 
     def close_backend(self) -> None:
         if self._backend is not None:
@@ -114,7 +118,7 @@ def run_batch(token: str, threads: int, job: bytes, batch: bytes, *data: bytes) 
         try:
             return pickle.dumps(_session.run(pickle.loads(batch), threads))
         except OpbenchError as error:
-            return pickle.dumps(OpbenchError(*map(_session.depot.unplaced, error.problems)))
+            return pickle.dumps(OpbenchError(*map(_session.as_typed, error.problems)))
         finally:
             if token in _ended:
                 _close_session()

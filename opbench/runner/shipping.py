@@ -12,6 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from opbench.backends.base import BackendSpec
+from opbench.backends.program import command_words
+from opbench.backends.source import Source
 from opbench.errors import OpbenchError
 
 
@@ -50,9 +53,9 @@ def _imported(source: Path, root: Path) -> Iterator[Path]:
 
 
 def with_imports(files: Iterable[Path]) -> list[str]:
-    """These files, and the Python files beside them that they import."""
+    """These absolute paths, and the Python files beside them that they import."""
     found: dict[Path, None] = {}
-    for file in map(Path.resolve, files):
+    for file in files:
         waiting = [file]
         while waiting:
             if (source := waiting.pop()) not in found:
@@ -61,25 +64,25 @@ def with_imports(files: Iterable[Path]) -> list[str]:
     return list(map(str, found))
 
 
-def backend_template(name: str) -> tuple[list[str | Path], str]:
+def backend_template(spec: BackendSpec) -> tuple[list[str | Path], str]:
     """A backend's name as words, of which the Paths are files to send, and the format that joins them again."""
-    if name.startswith("dump:"):
-        return [os.path.abspath(name.removeprefix("dump:"))], "dump:{}"
-    if name.startswith("exec:"):
-        with suppress(ValueError):
-            return list(map(_command_word, shlex.split(name.removeprefix("exec:")))), "exec:{}"
-        return [name], "{}"
-    file, colon, function = name.rpartition(":") if not name.endswith(".py") else (name, "", "")
-    if not file.endswith(".py"):
-        return [name], "{}"
-    return [Path(file).resolve()], "{}" + colon + function.replace("{", "{{").replace("}", "}}")
+    if spec.kind == "dump":
+        return [os.path.abspath(spec.argument)], "dump:{}"
+    if spec.kind == "exec":
+        own = {"input", "output", "case.json", *(Path(path).parts[0] for path in spec.files.values())}
+        return [_command_word(word, own) for word in command_words(spec.argument)], "exec:{}"
+    source = Source.parse(spec.name)
+    if not source.is_file:
+        return [spec.name], "{}"
+    return [Path(source.place).resolve()], "{}" + spec.name.removeprefix(source.place)
 
 
-def _command_word(word: str) -> str | Path:
-    """An absolute path, such as an interpreter's, is taken to exist on the worker."""
-    if os.path.isabs(word) or not os.path.exists(word):
+def _command_word(word: str, own: set[str]) -> str | Path:
+    """An absolute path is taken to exist on the worker, and the `own` names are those in a case's fresh folder."""
+    if os.path.isabs(word) or not os.path.exists(word) or os.path.normpath(word).split(os.sep)[0] in own:
         return word
-    return Path(word).resolve() if os.path.isfile(word) else os.path.abspath(word)
+    # Links stay as they are: a virtual environment's interpreter is one.
+    return Path(os.path.abspath(word)) if os.path.isfile(word) else os.path.abspath(word)
 
 
 class Depot:
@@ -88,6 +91,7 @@ class Depot:
     def __init__(self, code: list[Parcel]) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="opbench-")).resolve()
         self._places: dict[str, Path] = {}
+        self._search_path = set(sys.path)
         # On a shared file system the originals serve, since files that were not sent may lie beside them.
         is_shared = all(map(_is_here, code))
         for parcel in code:
@@ -124,7 +128,7 @@ class Depot:
             is_ours = known.get("__file__") in files or (not known.get("__file__") and _within(known, folders))
             if is_ours and name.partition(".")[0] not in ("opbench", "__main__"):
                 del sys.modules[name]
-        sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(self._folder))]
+        sys.path[:] = [entry for entry in sys.path if entry in self._search_path or entry not in folders]
         shutil.rmtree(self._folder, ignore_errors=True)
 
 

@@ -38,7 +38,6 @@ class Request:
     repeat: int = 1
     jobs: int | None = None
     stop_at_failure: bool = False
-    pictures: bool = False
     strict: bool = False
     max_skips: int | None = None
     known: Path | None = None
@@ -66,7 +65,7 @@ class Request:
         for option, count in (("--seeds", self.seeds), ("--repeat", self.repeat)):
             words += [option, str(count)] if count > 1 else []
         repro = None if self.backend.function else tuple(words)
-        return RunOptions(self.backend, self.seeds, self.repeat, self.tolerance.shows_all, self.pictures, repro)
+        return RunOptions(self.backend, self.seeds, self.repeat, self.tolerance.shows_all, repro_arguments=repro)
 
 
 @dataclass(frozen=True)
@@ -98,10 +97,16 @@ def _load(request: Request) -> _Loaded:
             case = entry.applied(case)
             known_ids.add(case.id)
         cases.append(request.tolerance.applied(case))
-    # A remote worker has its own memory and devices, and checks them itself.
-    if request.cluster in (None, "local"):
+    # A remote worker has its own memory, programs and folders.
+    is_remote = request.cluster not in (None, "local")
+    if not is_remote:
         refuse_oversized(cases, problems)
         problems.raise_any()
+    if is_remote and request.backend.kind in ("exec", "dump"):
+        from opbench.backends.options import check_options
+
+        check_options(request.backend, cases)
+    else:
         backends.check_backend(request.backend, cases)
     # Under --id, as in a repro command, the other files may not have been given.
     unused = [] if selection.ids else [each for each in known if not any(map(each.matches, whole.all_ids))]
@@ -155,7 +160,7 @@ class Run:
             if 0 <= seed - case.seed < self._request.seeds
         ]
         found: dict[str, dict[int, CaseResult]] = {}
-        with closing(self._start(cases, replace(self._request.options(), seeds=1, pictures=False))) as results:
+        with closing(self._start(cases, replace(self._request.options(), seeds=1, diagnoses=False))) as results:
             for result in results:
                 if result.outputs:
                     found.setdefault(result.id, {})[result.seed] = result

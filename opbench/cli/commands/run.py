@@ -53,7 +53,6 @@ def command(**options: Any) -> int:
         shared.selection_from(options),
         shared.backend_from(options),
         shared.tolerance_from(options),
-        pictures=options["html"] is not None,
         **{key: options[key] for key in (*_RUNNING, *_GATING)},
     )
     named = [*options["paths"], *options["op_files"], options["known"] or "", options["backend"].rsplit(":", 1)[0]]

@@ -1,6 +1,7 @@
 """Calling a Python kernel on one case, and checking the form of what it returns."""
 
 import inspect
+import os
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from opbench.ops.spec import Problem, Slot
 from opbench.tensors.files import convert, same_elements, shape_text
 
 Kernel = Callable[..., Any]
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _TRACEBACK_FRAMES = 8
 
 
@@ -122,7 +123,7 @@ def same_bits(first: Array, second: Array) -> bool:
 def describe(error: BaseException) -> str:
     """The error, then its traceback without opbench's own frames."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((_PACKAGE + "/", "<frozen"))]
+    theirs = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen"))]
     lines = traceback.format_list(theirs[-_TRACEBACK_FRAMES:])
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg}\n" + "".join(traceback.format_exception_only(error)[:-1]).rstrip()

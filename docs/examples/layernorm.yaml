@@ -1,0 +1,3 @@
+op: layernorm
+shape: [32, 1024]
+dtype: float16

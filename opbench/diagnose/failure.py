@@ -29,5 +29,9 @@ def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[
         try:
             result = step(result)
         except Exception as error:
-            result = replace(result, diagnosis_error=f"{type(error).__name__}: {error}".removesuffix(": "))
+            result = with_crash(result, error)
     return result
+
+
+def with_crash(result: CaseResult, error: Exception) -> CaseResult:
+    return replace(result, diagnosis_error=f"{type(error).__name__}: {error}".removesuffix(": "))

@@ -10,7 +10,7 @@ from opbench import blocks
 from opbench.backends import open_backend
 from opbench.cases.case import Case
 from opbench.diagnose import locate
-from opbench.diagnose.failure import diagnosed
+from opbench.diagnose.failure import diagnosed, with_crash
 from opbench.diagnose.locate.inputs import aligned_inputs, reduced_inputs, view_index
 from opbench.diagnose.locate.survey import survey_outputs
 from opbench.errors import OpbenchError
@@ -58,7 +58,10 @@ def explain(request: Request) -> Explanation:
         problem, actual = backend.last
         if result.status == "xfail" and not all(output.passed for output in result.outputs):
             result = replace(diagnosed(result, case, problem, actual), message=result.message)
-        result, witnesses = _illustrated(result, case, problem, actual)
+        try:
+            result, witnesses = _illustrated(result, case, problem, actual)
+        except Exception as error:
+            return Explanation(options.backend.name, with_crash(result, error))
         smallest = None
         if result.status in ("fail", "xfail"):
             smallest = smallest_failing(case, result, backend, request, suite.user_ops)

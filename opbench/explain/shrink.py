@@ -137,7 +137,7 @@ def _same_symptom(original: CaseResult, other: CaseResult) -> bool:
 
 
 def _obstacle(case: Case, request: Request) -> str:
-    if request.backend.name.startswith("dump:"):
+    if request.backend.kind == "dump":
         return "a dump holds outputs for this shape alone"
     for name, source in case.inputs.items():
         if source.values is not None or source.file is not None:

@@ -33,7 +33,7 @@ def print_explanation(console: Console, errors: Console, explanation: Explanatio
         print_case_table(console, result)
         failed = [output for output in result.outputs if not output.passed]
         for output in failed or result.outputs:
-            _print_output(console, output, explanation.witnesses[output.name])
+            _print_output(console, output, explanation.witnesses.get(output.name, ()))
         _print_standards(console, result.outputs)
     if explanation.smallest:
         _print_smallest(console, explanation.smallest, result)
@@ -85,7 +85,7 @@ def _print_map(console: Console, picture: Picture) -> None:
         glyphs = [(glyph, _CELL_STYLES[glyph]) for glyph in row]
         console.print(Text.assemble((f"{number * height:{margin}} |", "dim"), *glyphs, ("|", "dim")))
     used = set("".join(picture.map))
-    _print_items(console, [f"{glyph} {meaning}" for glyph, meaning in MAP_LEGEND.items() if glyph in used], indent=2)
+    _print_items(console, [f"[{glyph}] {meaning}" for glyph, meaning in MAP_LEGEND.items() if glyph in used], indent=2)
 
 
 def _print_histogram(console: Console, picture: Picture) -> None:
@@ -120,8 +120,9 @@ def _print_smallest(console: Console, smallest: Smallest, result: CaseResult) ->
     if smallest.reason:
         say(console, f"Cannot shrink this case: {smallest.reason}.", indent=2)
         return
-    found = f"{list(smallest.shape)}, down from {list(result.shape)}" if smallest.is_smaller else "None smaller"
-    limit = ", at which the search stopped" if smallest.was_cut_short else ""
-    say(console, f"{found}, in {text.counted(smallest.runs, 'run')}{limit}. This case loads and fails:", indent=2)
+    found = f"{list(smallest.shape)}, down from {list(result.shape)}," if smallest.is_smaller else "No smaller one"
+    limit = "; the search stopped at its limit" if smallest.was_cut_short else ""
+    runs = text.counted(smallest.runs, "run")
+    say(console, f"{found} was found in {runs}{limit}. This case loads and fails:", indent=2)
     console.print()
     say(console, f"# {smallest.command}\n{smallest.yaml.rstrip()}", "cyan", wrap=False)

@@ -25,6 +25,7 @@ STYLES = {
 PRE_CHECK_NOTE = "* A pre-check: the baseline is the formula evaluated in the compute dtype."
 # A run with more passing rows than this shows only the tightest of them, unless it is verbose.
 _MOST_PASSING_ROWS = 24
+_MOST_OPS_BY_DTYPE = 3
 _LEFT_ALIGNED = ("case", "output", "tolerance", "status")
 
 
@@ -110,13 +111,14 @@ def print_case_table(console: Console, case: CaseResult) -> None:
     _print_table(console, [_Row("", row.cells) for row in _rows(case, verbose=False)])
 
 
-def _tightest(cases: Iterable[CaseResult]) -> list[_Row]:
-    """For each dtype, the passing row that uses most of its tolerance."""
+def _tightest(cases: Iterable[CaseResult], by_dtype: bool) -> list[_Row]:
+    """The passing row that uses most of its tolerance, or each dtype's."""
     best: dict[str, tuple[float, CaseResult, str]] = {}
     for case in cases:
+        key = case.dtype if by_dtype else ""
         for output in case.outputs:
-            if case.dtype not in best or output.used > best[case.dtype][0]:
-                best[case.dtype] = output.used, case, output.name
+            if key not in best or output.used > best[key][0]:
+                best[key] = output.used, case, output.name
     return [row for _, case, name in best.values() for row in _rows(case, False, name)]
 
 
@@ -127,11 +129,12 @@ def print_tables(console: Console, cases: Sequence[CaseResult], verbose: bool = 
     outputs = [output for case in cases for output in case.outputs]
     is_long = sum(len(case.outputs) or 1 for case in cases if case.status not in BREAKS_THE_GATE) > _MOST_PASSING_ROWS
     shows_all = verbose or not is_long or any(output.standards for output in outputs)
+    by_dtype = len(by_op) <= _MOST_OPS_BY_DTYPE
     for op, group in by_op.items():
         counts = Counter(case.status for case in group)
         say(console, f"{op}: " + ", ".join(f"{count} {status}" for status, count in counts.items()), "bold")
         rows = [row for case in group if shows_all or case.status in BREAKS_THE_GATE for row in _rows(case, verbose)]
-        rows += [] if shows_all else _tightest(case for case in group if case.status == "pass")
+        rows += [] if shows_all else _tightest((case for case in group if case.status == "pass"), by_dtype)
         if rows:
             _print_table(console, rows)
         reasons = Counter(
@@ -141,8 +144,10 @@ def print_tables(console: Console, cases: Sequence[CaseResult], verbose: bool = 
             say(console, f"{count} {status.upper()}: {reason}", "dim")
         console.print()
     if not shows_all:
-        say(console, "Of the passing rows, each dtype's tightest is shown; -v shows them all.", "dim")
-    if any(output.standards or output.tolerance.get("pre_check") for output in outputs):
+        each = "dtype" if by_dtype else "operator"
+        say(console, f"Of the passing rows, each {each}'s tightest is shown; -v shows them all.", "dim")
+    standards = {name for output in outputs for name in output.standards or ()}
+    if any(output.tolerance.get("pre_check") for output in outputs) or any(map(text.is_pre_check, standards)):
         say(console, PRE_CHECK_NOTE, "dim")
 
 

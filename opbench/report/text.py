@@ -70,9 +70,12 @@ def element_text(name: str, element: Element) -> str:
     )
 
 
+def is_pre_check(standard: str) -> bool:
+    return standard.startswith(("flash", "cann-l"))
+
+
 def standard_text(name: str) -> str:
-    """A * marks a pre-check."""
-    return name + "*" * name.startswith(("flash", "cann-l"))
+    return name + "*" * is_pre_check(name)
 
 
 def standards_lines(output: OutputResult) -> list[str]:
@@ -100,7 +103,9 @@ def failure_lines(case: CaseResult) -> list[str]:
     """What went wrong in a case, without its id and its repro command."""
     failed = [output for output in case.outputs if not output.passed]
     lines = case.message.splitlines() + cause_lines(case)
-    lines += [f"where in {output.name}: {'; '.join(output.where)}" for output in failed if output.where]
+    for where in dict.fromkeys(output.where for output in failed if output.where):
+        names = ", ".join(output.name for output in failed if output.where == where)
+        lines.append(f"where in {names}: {'; '.join(where)}")
     for output in failed:
         lines += [element_text(output.name, element) for element in output.worst[: 3 if len(failed) == 1 else 1]]
         lines += [f"{output.name}: {output.note}"] if output.note else []

@@ -21,8 +21,6 @@ class RunOptions:
     seeds: int = 1
     repeat: int = 1
     all_standards: bool = False
-    # Unused: every failing output gets its picture.
-    pictures: bool = False
     # The words after the file and the id in a repro command. None when no command can repeat the run.
     repro_arguments: tuple[str, ...] | None = ()
     # Whether a failure is located and given its causes.

@@ -69,7 +69,8 @@ def growth(survey: Survey) -> str:
         medians = [float(np.median(part)) for part in np.array_split(errors, 4, axis)]
         rates = [part.mean() for part in np.array_split(failed, 4, axis)]
         is_steady = all(later > 1.15 * earlier for earlier, later in pairwise(medians))
-        if is_steady and medians[-1] > 3 * medians[0] and rates[-1] >= max(rates[0], 0.1):
+        # Sound rounding errors grow too, so the mismatches must take part.
+        if is_steady and medians[-1] > 3 * medians[0] and rates[3] >= max(rates[0], 0.1) and rates[2] > 0:
             ends = f"{medians[0]:.1e} in the first quarter to {medians[-1]:.1e} in the last"
             return f"the median error grows {direction}, from {ends}"
     return ""
@@ -139,5 +140,7 @@ def _range_text(letter: str, factors: Array) -> str:
             return f"{factor:.3g}"
         return f"{1 + factor:.4g}" if abs(factor) >= 0.01 else f"1 {'-' if factor < 0 else '+'} {abs(factor):.1e}"
 
-    low, high = shown(factors.min()), shown(factors.max())
-    return f"{letter} = {low}" if low == high else f"{letter} from {low} to {high}"
+    low, high, middle = factors.min(), factors.max(), float(np.median(factors))
+    if shown(low) == shown(high) or high - low <= 0.01 * abs(middle):
+        return f"{letter} = {shown(middle)}"
+    return f"{letter} from {shown(low)} to {shown(high)}"

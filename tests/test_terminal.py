@@ -1,0 +1,114 @@
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opbench.report.text import used_text
+
+MIXED = """
+shape: [3, 5, 200]
+dtype: [float16, float32]
+cases:
+  - {op: layernorm_grad, name: a-name-long-enough-to-crowd-the-table, rtol: 1.2345e-2, atol: 1.2345e-2}
+  - {op: cumsum, name: broken, sim: {fault: carry-lost}, inputs: {x: {dist: normal, std: 100}}}
+  - {op: softmax, name: later, skip: "wait for [red]the[/red] compiler"}
+"""
+GREEN = f"{{op: layernorm, shape: [2, 16], dtype: [float16, float32], seed: {list(range(30))}}}"
+ROW = re.compile(r" (\w+) +(\S+) +(\S+) +(\S+) +(\d+) +(auto|r\S+ a\S+) +(\S+) +(PASS|FAIL)$", re.MULTILINE)
+ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "TERM": "xterm"}
+
+
+@pytest.mark.parametrize("width", [40, 80, 120])
+def test_every_figure_is_whole_at_any_width(width, cli, write, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(width))
+    outcome = cli("run", write("a.yaml", MIXED), "--json", "-")
+    outputs = [output for case in outcome.json["cases"] for output in case["outputs"]]
+    rows = ROW.findall(outcome.err)
+    assert len(rows) == len(outputs) == 8
+    for (name, *errors, mismatches, tolerance, _, status), output in zip(rows, outputs, strict=True):
+        assert (name, int(mismatches), status == "PASS") == (output["name"], output["mismatches"], output["passed"])
+        wanted = [output[key] for key in ("max_abs", "max_rel", "max_ulp")]
+        assert list(map(float, errors)) == pytest.approx(wanted, rel=0.05, abs=0.005)
+        assert tolerance in ("auto", "r0.012345 a0.012345")
+    assert "…" not in outcome.err
+    assert all(case["id"].partition("/")[2] in outcome.err for case in outcome.json["cases"])
+
+
+@pytest.mark.parametrize("width", [80, 120])
+@pytest.mark.parametrize("options", [(), ("-v",), ("--tolerance", "all")])
+def test_piped_output_is_plain_and_only_commands_overrun(width, options, cli, write, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(width))
+    outcome = cli("run", write("a.yaml", MIXED.replace(", rtol: 1.2345e-2, atol: 1.2345e-2", "")), *options)
+    assert "\x1b" not in outcome.out + outcome.err
+    assert "wait for [red]the[/red] compiler" in outcome.out
+    for line in outcome.out.splitlines():
+        assert line == line.rstrip()
+        assert len(line) <= width or line.startswith("  repro: ")
+
+
+def test_the_cause_comes_first_and_the_location_under_it(cli, write):
+    out = cli("run", write("a.yaml", "{op: softmax, shape: [4, 9], dtype: float32, sim: {fault: zeros}}"), "-q").out
+    lines = [line for line in out.splitlines() if not line.startswith("    ")]
+    assert lines[0] == "FAIL softmax/a-float32-4x9-fault=zeros"
+    assert lines[2].startswith("  likely cause: zeros: ")
+    assert lines[3] == "  where in y: in every element; every mismatch is exactly 0"
+
+
+def test_with_no_cause_the_location_stands_alone(cli, write):
+    write("kernel.py", "def cumsum(x):\n    y = x.cumsum(-1)\n    y[2, 5] += 3\n    return y")
+    out = cli("run", write("a.yaml", "{op: cumsum, shape: [4, 9], dtype: float32}"), "--backend", "kernel.py").out
+    assert "  no known fault matches this output\n  where in y: only at [2, 5]\n" in out
+    assert "likely cause" not in out
+
+
+def test_a_repro_command_works_when_pasted_into_a_shell(cli, write, tmp_path):
+    write("my cases/it's $HOME.yaml", MIXED)
+    out = cli("run", "my cases", "--set", "inputs.x={dist: uniform, low: 1, high: 2}", "-q").out
+    identifier, command = re.findall(r"^FAIL (.*)$", out, re.MULTILINE)[-1], re.findall(r"repro: (.*)", out)[-1]
+    done = subprocess.run(command, shell=True, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "1 case on sim: 1 fail" in done.stdout
+    assert done.stdout[done.stdout.index(f"FAIL {identifier}") :].split("\n\n")[0] in out
+
+
+def test_a_long_green_run_is_short_unless_verbose(cli, write):
+    path = write("a.yaml", GREEN)
+    assert len(cli("run", path).out.splitlines()) <= 12
+    verbose = cli("run", path, "-v").out
+    assert (len(ROW.findall(verbose)), verbose.count("plan: ")) == (180, 60)
+
+
+def test_quiet_prints_failures_and_the_summary_alone(cli, write):
+    assert re.fullmatch(r"60 cases on sim: 60 pass in \S+ s\n", cli("run", write("a.yaml", GREEN), "-q").out)
+    out = cli("run", write("b.yaml", MIXED), "-q").out
+    assert (out.count("FAIL cumsum/"), ROW.findall(out)) == (2, [])
+
+
+@pytest.mark.parametrize(("share", "shown"), [(0.99999, "99.9%"), (1, "100.0%"), (1.00001, "101%"), (40.2, "40x")])
+def test_used_never_contradicts_the_verdict(share, shown):
+    assert used_text(share) == shown
+
+
+def stderr_on_a_terminal(*arguments):
+    pty = pytest.importorskip("pty")
+    reader, writer = pty.openpty()
+    command = [sys.executable, "-m", "opbench", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=writer, env=ENVIRONMENT):
+        os.close(writer)
+        seen = b""
+        # Linux ends a terminal's output with an error.
+        with contextlib.suppress(OSError):
+            while more := os.read(reader, 4096):
+                seen += more
+    os.close(reader)
+    return seen.decode()
+
+
+def test_the_progress_bar_shows_on_a_terminal_only(cli, write):
+    path = write("a.yaml", GREEN)
+    assert "/60" in stderr_on_a_terminal("run", path)
+    assert stderr_on_a_terminal("run", path, "-q") == cli("run", path).err == ""

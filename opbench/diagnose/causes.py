@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -12,14 +13,16 @@ from opbench.diagnose import matching
 from opbench.diagnose.achievable import too_tight
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.rounded_sums import rounded_sums
-from opbench.diagnose.sampling import RowSample, column_excerpt, row_excerpt, sample_rows
+from opbench.diagnose.sampling import column_excerpt, row_excerpt, sample_rows
 from opbench.diagnose.scans import scan_faults
 from opbench.diagnose.unwritten import all_zeros, dropped_tails
 from opbench.errors import CaseError, Declined
 from opbench.formats import Array, widen
-from opbench.ops.mistakes import narrow_formats
 from opbench.ops.spec import Problem
 from opbench.results import Cause, OutputResult
+
+# The most elements of a case that is simulated again, whole, with a fault planted.
+_SMALL = 1 << 18
 
 
 def find_causes(
@@ -43,12 +46,14 @@ def find_faults(
     failed = [output.name for output in outputs if not output.passed]
     blank = all_zeros(actual, outputs)
     zeros = [Cause("zeros", f"every element of {', '.join(blank)} is zero")] if blank else []
-    if failed and blank == failed:
-        return zeros
+    only_zeros = zeros if blank == failed else []
     sample = sample_rows(problem, actual, outputs)
     if sample is None:
-        return []
+        return only_zeros
     if sample.actual and (rows := row_excerpt(problem, sample)).suspects.any():
+        if only_zeros:
+            # An overflow, or padding that swamps a row, can also leave nothing but zeros.
+            return zeros + matching.best_matches(rows, matching.wrong_formulas(rows))
         # Sums over wrong rows are wrong too, so the rows alone decide.
         return _first(
             lambda: dropped_tails(rows, actual, blank),
@@ -57,19 +62,23 @@ def find_faults(
             lambda: matching.best_matches(rows, matching.short_sums(rows)),
             lambda: scan_faults(rows),
             lambda: rounded_sums(rows),
-            lambda: _narrow_simulation(case, sample, rows),
+            *(
+                partial(_planted, case, sample.problem, rows, name)
+                for name in ("narrow-accumulator", "truncating-cast")
+            ),
         )
-    if not any(tensor.summed and tensor.name in failed for tensor in problem.op.outputs):
-        return []
+    if only_zeros or not any(tensor.summed and tensor.name in failed for tensor in problem.op.outputs):
+        return only_zeros
     columns = column_excerpt(problem, actual, outputs, sample)
     if not columns.suspects.any():
-        return zeros
+        return []
     return _first(
         lambda: dropped_tails(columns, actual, blank),
         lambda: matching.truncation(columns),
         lambda: matching.best_matches(columns, chain(matching.exchanges(columns), matching.short_sums(columns))),
         lambda: rounded_sums(columns),
         lambda: matching.wrong_terms(columns),
+        lambda: _planted(case, problem, columns, "narrow-carry") if np.prod(problem.shape) <= _SMALL else [],
     )
 
 
@@ -78,15 +87,15 @@ def _first(*searches: Callable[[], list[Cause]]) -> list[Cause]:
     return next(filter(None, (search() for search in searches)), [])
 
 
-def _narrow_simulation(case: Case, sample: RowSample, rows: Excerpt) -> list[Cause]:
-    """The chip's own algorithm with a 16-bit accumulator, which a port of it would share."""
+def _planted(case: Case, problem: Problem, excerpt: Excerpt, name: str) -> list[Cause]:
+    """The chip's own algorithm with this fault, whose order a port of it would share."""
     try:
-        outputs = faults.simulate_fault("narrow-accumulator", sample.problem, case.machine).outputs
+        outputs = faults.simulate_fault(name, problem, case.machine).outputs
     except (Declined, CaseError):
         return []
-    values = np.hstack([widen(outputs[name].reshape(rows.lines, -1), np.float64) for name in rows.widths])
-    same = rows.distance(values) == 0
-    if same.mean() < matching.NEARLY_ALL or same[rows.suspects].mean() < matching.NEARLY_ALL:
+    lines = slice(None) if excerpt.noun == "rows" else excerpt.places[:, 0]
+    values = np.hstack([widen(outputs[each][lines].reshape(excerpt.lines, -1), np.float64) for each in excerpt.widths])
+    same = excerpt.distance(values) == 0
+    if not same.all() or excerpt.suspects.sum() < 3:
         return []
-    fmt = narrow_formats(sample.problem)[0].name
-    return [Cause("narrow-accumulator", f"equals the simulated kernel with {fmt} sums on {rows.share_text(same)}")]
+    return [Cause(name, f"equals the simulated kernel with this fault on {excerpt.share_text(same)}")]

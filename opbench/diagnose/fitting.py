@@ -8,7 +8,7 @@ import numpy as np
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.intercept import Trace, traced
 from opbench.diagnose.matching import NEARLY_ALL, scaled_bound
-from opbench.formats import Array
+from opbench.formats import FLOAT16, Array
 
 _STEPS = 12
 _HALVINGS = 8
@@ -45,7 +45,7 @@ def fit_sums(excerpt: Excerpt, free: Sequence[int]) -> Fit:
     trace = traced(excerpt)
     sizes = np.stack([np.abs(terms).sum(axis=-1) for terms in trace.summed], axis=1)
     sizes = np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1e-6)
-    usable = np.isfinite(excerpt.actual).all(axis=1) & np.isfinite(excerpt.expected).all(axis=1)
+    usable = np.asarray((np.isfinite(excerpt.actual) & np.isfinite(excerpt.expected)).all(axis=1))
     weights = np.where(usable[:, None], np.nan_to_num(1 / (excerpt.grain + excerpt.bound)), 0)
 
     def run(shifts: Array) -> tuple[Trace, Array]:
@@ -79,7 +79,12 @@ def fit_sums(excerpt: Excerpt, free: Sequence[int]) -> Fit:
     precision = np.full(sizes.shape, np.inf)
     precision[:, free] = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2)) * scatter[:, None] * sizes[:, free]
     precision += 4 * excerpt.problem.precision.compute.unit_roundoff * sizes
-    matched = excerpt.within(trace.values, scaled_bound(excerpt, trace.values))[usable]
-    suspects = excerpt.suspects[usable]
+    # The fit's own uncertainty, as it reaches each output.
+    play = np.sqrt(np.abs((np.einsum("lij,ljn->lin", covariance, slopes) * slopes).sum(axis=1))) / weights
+    bound = scaled_bound(excerpt, trace.values) + 2 * np.nan_to_num(play, posinf=0)
+    matched = excerpt.within(trace.values, bound)
+    # No finite shift reaches a sum that has overflowed.
+    usable = usable & (matched.all(axis=1) | (sizes.max(axis=1) < FLOAT16.largest))
+    matched, suspects = matched[usable], excerpt.suspects[usable]
     holds = not usable.any() or (matched.mean() >= NEARLY_ALL and matched[suspects].sum() >= 0.9 * suspects.sum())
     return Fit(trace, shifts, precision, usable, bool(holds))

@@ -40,19 +40,19 @@ class _Watched(np.ndarray[Any, np.dtype[Any]]):
         fits = is_last and self.size == self.trace_of.lines * self.shape[-1]
         return np.asarray(self).reshape(self.trace_of.lines, -1) if fits else None
 
-    def sum(self, axis: Any = None, *args: Any, keepdims: bool = False, **options: Any) -> Any:  # type: ignore[override]
+    def sum(self, axis: Any = None, *args: Any, keepdims: bool = False, **options: Any) -> Any:
         if (terms := self._as_lines(axis)) is None:
             return super().sum(axis, *args, keepdims=keepdims, **options)  # type: ignore[call-overload]
         self.trace_of.summed.append(terms)
         totals = self.trace_of.total(len(self.trace_of.summed) - 1, terms)
         return _watched(totals.reshape(self.shape[:-1] + (1,) * keepdims), self.trace_of)
 
-    def mean(self, axis: Any = None, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def mean(self, axis: Any = None, *args: Any, **options: Any) -> Any:
         if self._as_lines(axis) is None:
             return super().mean(axis, *args, **options)
         return self.sum(axis, *args, **options) / self.shape[-1]
 
-    def var(self, axis: Any = None, *args: Any, ddof: float = 0, **options: Any) -> Any:  # type: ignore[override]
+    def var(self, axis: Any = None, *args: Any, ddof: float = 0, **options: Any) -> Any:
         if self._as_lines(axis) is None:
             return super().var(axis, *args, ddof=ddof, **options)
         centred = self - self.mean(axis, keepdims=True)

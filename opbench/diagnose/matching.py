@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, islice
+from typing import Any
 
 import numpy as np
 
 from opbench import faults
-from opbench.diagnose.excerpt import Excerpt
+from opbench.diagnose.excerpt import Excerpt, Formula
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.sampling import summed_terms
 from opbench.formats import Array, round_to
@@ -19,6 +20,7 @@ from opbench.results import Cause
 NEARLY_ALL = 0.995
 _MISSES_PER_SUSPECT = 0.05
 _FINALISTS = 6
+_HARD_CODED = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
 # Wrong formulas for summed outputs read the whole input, so only this many elements' worth are tried.
 _SUMMED_WORK = 1 << 22
 
@@ -51,20 +53,39 @@ def _has_the_right_size(excerpt: Excerpt, values: Array, bound: Array) -> bool:
     weights = 1 / np.maximum(excerpt.allowed, excerpt.allowance(values, bound))
     effect, left = (values - excerpt.expected) * weights, (excerpt.actual - values) * weights
     usable = np.isfinite(effect) & (np.abs(left) <= 1)
-    effect, left = effect[usable], left[usable]
-    power = np.square(effect).sum()
-    if power < 1 or (excerpt.rounded(values) == excerpt.actual)[usable].mean() > 0.99:
+    if not usable.any() or (excerpt.rounded(values) == excerpt.actual)[usable].mean() > 0.995:
         return True
-    scatter = np.sqrt(np.square(effect * left).sum())
+    effect, left = np.where(usable, effect, 0), np.where(usable, left, 0)
     # A sound kernel's own errors can share a sign along a row, but use little of their bound.
-    drift = np.nansum(np.abs(effect) * (excerpt.arithmetic_bound * weights)[usable]) / 10
-    return bool(abs((effect * left).sum()) <= 4 * scatter + drift + power / 200)
+    drift = np.nan_to_num(np.abs(effect) * excerpt.arithmetic_bound * weights, posinf=0)
+    lean, variance, power, drift = (
+        each.sum(axis=1) for each in (effect * left, (effect * left) ** 2, effect**2, drift)
+    )
+    in_each_line = np.abs(lean) <= 4 * np.sqrt(variance) + drift / 3 + power / 500
+    overall = abs(lean.sum()) <= 4 * np.sqrt(variance.sum()) + drift.sum() / 10 + power.sum() / 1000
+    return bool(overall and in_each_line.mean() > 0.8)
+
+
+def _decoys(excerpt: Excerpt) -> Iterator[Array]:
+    """Common mistakes that have no name: a constant factor, or a number other than the attribute's."""
+    weights = np.where(np.isfinite(excerpt.error), excerpt.expected / np.square(excerpt.allowed), 0)
+    yield excerpt.expected * (np.nansum(weights * excerpt.actual) / np.nansum(weights * excerpt.expected))
+    for name, asked in excerpt.problem.attributes.items():
+        for other in _HARD_CODED if isinstance(asked, float) else ():
+            yield excerpt.evaluate(partial(_overriding, excerpt.formula, {name: other}))
+
+
+def _overriding(formula: Formula, wrong: dict[str, float], *inputs: Any, **attributes: Any) -> Any:
+    return formula(*inputs, **attributes | wrong)
 
 
 def reproduced(excerpt: Excerpt, values: Array, bound: Array) -> Array | None:
     """The elements that match, if the values explain the failure."""
     matched, suspects = excerpt.within(values, bound), excerpt.suspects
     if matched.mean() < NEARLY_ALL or (~matched).sum() > _MISSES_PER_SUSPECT * suspects.sum():
+        return None
+    # Among so few values, one of many candidates could come close by chance.
+    if matched.size < 4 and not (excerpt.error > 1000 * excerpt.allowed).any():
         return None
     return matched if _misfit(excerpt, values) <= 0.5 and _has_the_right_size(excerpt, values, bound) else None
 
@@ -96,6 +117,9 @@ def best_matches(excerpt: Excerpt, candidates: Iterable[Candidate], screened: bo
         if (matched := reproduced(excerpt, values, bound)) is not None:
             evidence = f"matches {each.description} on {excerpt.share_text(matched)}"
             found[each.name] = (_scatter(excerpt, values), Cause(each.name, evidence))
+    best = min((scatter for scatter, _ in found.values()), default=0)
+    if best > 1 and any(_scatter(excerpt, values) < 0.7 * best - 1 for values in _decoys(excerpt)):
+        return []
     return _ranked(list(found.values()))
 
 
@@ -183,7 +207,7 @@ def truncation(excerpt: Excerpt) -> list[Cause]:
         matched = (low <= excerpt.actual) & (excerpt.actual <= high) | (excerpt.distance(values) == 0)
         # Where rounding to nearest would surely have given another result.
         telling = (low == high) & (low != excerpt.rounded(values))
-        if matched.mean() >= 0.99 and matched[excerpt.suspects].mean() >= 0.9 and telling.sum() >= 4:
+        if matched.mean() >= 0.99 and matched[excerpt.suspects].mean() >= 0.9 and len(np.unique(values[telling])) >= 4:
             bias = ((np.abs(excerpt.actual) - np.abs(excerpt.expected)) / (2 * cast))[low == high]
             evidence = f"matches rounding toward zero on {excerpt.share_text(matched)}"
             return [Cause("truncating-cast", f"{evidence}; magnitudes are off by {bias.mean():.2f} ULP on average")]

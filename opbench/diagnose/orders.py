@@ -11,7 +11,7 @@ from opbench.ops.mistakes import tile_sizes
 
 # Below this many sums at a time, a loop over Python floats beats one over arrays.
 _FEW = 24
-_LANE_COUNTS = (32, 64, 8, 16, 4, 128, 256, 2, 512, 1024)
+_LANE_COUNTS = (32, 64, 8, 16, 4, 128, 256, 2, 512, 1024, 12, 24, 48, 96, 3, 6)
 
 
 def likely_formats(dtype: Format) -> tuple[Format, ...]:
@@ -51,6 +51,10 @@ def tiled(terms: Array, size: int) -> Array:
 
 def in_order(terms: Array, fmt: Format) -> Array:
     return running_sums(terms, fmt)[..., -1]
+
+
+def _backwards(terms: Array, fmt: Format) -> Array:
+    return in_order(terms[..., ::-1], fmt)
 
 
 def _pairs(terms: Array, fmt: Format) -> Array:
@@ -116,7 +120,7 @@ def families(length: int, fmt: Format, terms_fit: bool) -> Iterator[Family]:
         if not terms_fit:
             yield Family("narrow-accumulator", text, fmt, partials, joins)
 
-    yield from accumulators("in order", _unchanged, in_order)
+    yield from accumulators("in order", _unchanged, in_order, _backwards)
     yield from accumulators("by a tree", _unchanged, _pairs, _halves)
     tiles = [tile for tile in sorted(tile_sizes(), key=int.bit_count) if tile < length]
     carries = (in_order, _all_but_last, partial(_of_rounded, in_order), partial(_of_rounded, _wide))
@@ -127,7 +131,9 @@ def families(length: int, fmt: Format, terms_fit: bool) -> Iterator[Family]:
         if count < length:
             yield from accumulators(f"in {count} lanes", partial(_by_lane, count), _wide, in_order, _pairs, _halves)
     # Threads often take equal shares of a row.
-    for tile in dict.fromkeys([*tiles, *(-(-length // parts) for parts in (2, 4, 8, 16) if length > 4 * parts)]):
+    for tile in dict.fromkeys(
+        [*tiles, *(-(-length // parts) for parts in (2, 4, 8, 16, 3, 6, 12) if length > 4 * parts)]
+    ):
         yield from accumulators(f"in tiles of {tile}", partial(_by_tile, tile, in_order), _wide, in_order)
     for tile in tiles:
         if tile.bit_count() == 1 and tile >= 16:

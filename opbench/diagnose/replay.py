@@ -16,7 +16,7 @@ from opbench.results import Cause
 # Odds against a coincidence, in bits. The order found is the best of some hundreds.
 _BITS = 14
 # Ties fall differently in float32 and float64, so even the right order misses some rows.
-_MOST_LINES = 0.65
+_MOST_LINES = 0.85
 # How many terms the search may add, and how many orders it may try on the worst lines and on all.
 _WORK = 1 << 22
 _PROBES, _FINALISTS = 200, 12
@@ -54,9 +54,13 @@ def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[Famil
                     yield family, partial(_adder, family, join, narrow)
 
 
-def _lines_within(excerpt: Excerpt, values: Array) -> Array:
+def lines_within(excerpt: Excerpt, values: Array) -> Array:
     misses = ~excerpt.within(values, scaled_bound(excerpt, values))
     return misses.sum(axis=1) <= np.minimum(0.01 * misses.shape[1], 0.1 * excerpt.suspects.sum(axis=1))
+
+
+def _nearly_all(agrees: Array) -> bool:
+    return bool(agrees.mean() >= _MOST_LINES or (len(agrees) >= 3 and (~agrees).sum() == 1))
 
 
 def _odds(excerpt: Excerpt, fit: Fit, values: Array) -> Array:
@@ -79,15 +83,15 @@ def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
     best: tuple[float, list[Cause]] = (_BITS, [])
     finalists = 0
     for _, (family, adder) in zip(range(_PROBES), _promising(excerpt, fit, lines), strict=False):
-        if _lines_within(probe, traced(probe, adder).values).mean() < _MOST_LINES:
+        if lines_within(probe, traced(probe, adder).values).mean() < 0.65:
             continue
         values = traced(excerpt, adder).values
-        agrees = _lines_within(excerpt, values)
+        agrees = lines_within(excerpt, values)
         bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum())
-        if min(agrees.mean(), agrees[wrong].mean()) >= _MOST_LINES and bits > best[0]:
+        if _nearly_all(agrees) and _nearly_all(agrees[wrong]) and bits > best[0]:
             evidence = f"matches {family.description} in {agrees.sum()} of {excerpt.lines} {excerpt.noun} examined"
             best = bits, [Cause(family.name, evidence)]
-            if agrees.mean() >= 0.95 and bits > 2 * _BITS:
+            if agrees.mean() >= 0.95 and bits > max(2 * _BITS, 3 * wrong.sum()):
                 break
         if (finalists := finalists + 1) == _FINALISTS:
             break

@@ -1,5 +1,7 @@
 """Rows that are right except for their sums, and whether rounding explains those sums."""
 
+from functools import partial
+
 import numpy as np
 
 from opbench import ops
@@ -7,7 +9,7 @@ from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.fitting import Fit, fit_sums
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.orders import in_order, likely_formats
-from opbench.diagnose.replay import replayed
+from opbench.diagnose.replay import lines_within, replayed
 from opbench.formats import BFLOAT16, FLOAT16, Array, Format, round_to, ulp
 from opbench.ops.mistakes import Cancellation
 from opbench.results import Cause
@@ -21,13 +23,32 @@ def rounded_sums(excerpt: Excerpt) -> list[Cause]:
     if not summed or len({terms.shape for terms in summed}) > 1:
         return []
     fit = fit_sums(excerpt, range(len(summed)))
-    if not fit.holds:
+    if not fit.holds or _is_rounded_once(excerpt):
         return []
     cancellations = getattr(ops.part(excerpt.problem.op, "faults"), "CANCELLATIONS", ())
     for each in cancellations if excerpt.noun == "rows" else ():
         if evidence := _cancelled(excerpt, each):
             return [Cause(each.name, evidence)]
     return replayed(excerpt, fit) or _on_a_narrow_grid(excerpt, fit) or _several_erratic_sums(excerpt, fit)
+
+
+def _is_rounded_once(excerpt: Excerpt) -> bool:
+    """Sound sums whose results are kept in 16 bits: `precision.statistics` covers that, and no fault names it."""
+
+    def rounded(fmt: Format, as_mean: bool, position: int, terms: Array) -> Array:
+        count = terms.shape[1] if as_mean else 1
+        return round_to(terms.sum(axis=-1) / count, fmt) * count
+
+    fmt, wrong = likely_formats(excerpt.problem.dtype)[0], excerpt.suspects.any(axis=1)
+    results = (traced(excerpt, partial(rounded, fmt, as_mean)).values for as_mean in (True, False))
+    return any(np.isfinite(each).all() and lines_within(excerpt, each)[wrong].mean() > 0.9 for each in results)
+
+
+def _is_off_by_factors(excerpt: Excerpt) -> bool:
+    """Whether one factor a line explains the outputs."""
+    weights = excerpt.expected / np.square(excerpt.allowed)
+    factors = (weights * excerpt.actual).sum(axis=1) / (weights * excerpt.expected).sum(axis=1)
+    return bool(excerpt.within(excerpt.expected * factors[:, None], excerpt.bound + excerpt.grain / 4).mean() > 0.995)
 
 
 def _rms(values: Array) -> float:
@@ -75,7 +96,7 @@ def _cancelled(excerpt: Excerpt, cancellation: Cancellation) -> str:
         if hits:
             return f"{start}, which in {hits} of {count} rows is a whole number of {cancellation.steps}"
     size = _rms((shifts / step)[fit.usable])
-    if size > 0.4 and _is_erratic(fit, position):
+    if size > 0.6 and _is_erratic(fit, position):
         return f"{start}, which is off by about {size:.2g} {cancellation.steps}"
     if not fit.usable[wrong].any() and (exact[wrong] > 0).all():
         return f"{wrong.sum()} rows are NaN or Inf, and in each {cancellation.subject} is a few {cancellation.steps}"
@@ -120,7 +141,7 @@ def _several_erratic_sums(excerpt: Excerpt, fit: Fit) -> list[Cause]:
     is_large = any(errors[each] > 0.6 * _rms(ulp(fit.exact[fit.usable, each], fmt)) for each in off)
     if not is_large or any(errors[each] > 2 * _in_order_error(fit, each, fmt) for each in off):
         return []
-    if any(fit_sums(excerpt, [each]).holds for each in positions):
+    if _is_off_by_factors(excerpt) or any(fit_sums(excerpt, [each]).holds for each in positions):
         return []
     evidence = (
         f"rows are right but for their sums, whose errors vary by row and have the size that {fmt.name} adds give"

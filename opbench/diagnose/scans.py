@@ -18,7 +18,7 @@ def scan_faults(excerpt: Excerpt) -> list[Cause]:
     if len(trace.scanned) != 1 or not np.array_equal(trace.scanned[0].cumsum(axis=-1), trace.values, equal_nan=True):
         return []
     (terms,) = trace.scanned
-    return _narrow(excerpt, terms) or _steps(excerpt, terms)
+    return (_narrow(excerpt, terms) or _steps(excerpt, terms)) if terms.shape[1] > 1 else []
 
 
 def _tiles(excerpt: Excerpt) -> list[int]:
@@ -124,8 +124,10 @@ def _steps(excerpt: Excerpt, terms: Array) -> list[Cause]:
             if (jumps <= 2 * ulp(scale, fmt) + 2 * slack[:, 1:]).all():
                 return [Cause("narrow-carry", f"{evidence}, by no more than rounding to {fmt.name} would")]
         restarted = tiled(terms, tile).cumsum(axis=-1).reshape(len(terms), -1)[:, : terms.shape[1]]
-        if (matched := excerpt.within(restarted, excerpt.bound)).mean() >= NEARLY_ALL:
+        if (matched := excerpt.within(restarted, excerpt.bound)).all():
             evidence = f"matches a scan that restarts every {tile} elements on {excerpt.share_text(matched)}"
             return [Cause("carry-lost", evidence)]
-        return [Cause("carry-lost", f"{evidence}, by up to {jumps.max():.3g}")]
+        # A wrong last element is constant within its tile, too.
+        if edges[0] < error.shape[1] - 2:
+            return [Cause("carry-lost", f"{evidence}, by up to {jumps.max():.3g}")]
     return []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opbench.formats import FLOAT16, FLOAT32, Array, Format, round_to, ulp
-from opbench.maths import narrowed
+from opbench.maths import narrowed, rounding_residue
 from opbench.ops.mistakes import Cancellation, narrow_formats, padded_lengths
 from opbench.ops.spec import Problem
 
@@ -73,8 +73,9 @@ def wrong_statistics(problem: Problem, centred: bool) -> Iterator[tuple[str, str
         "a variance divided by N-1",
         partial(statistics, variance_count=max(width - 1, 1)),
     )
-    if 0 < (asked := problem.attributes["epsilon"]) < FLOAT16.smallest_normal:
-        kept = float(round_to(np.float64(asked), FLOAT16))
+    asked = problem.attributes["epsilon"]
+    kept = float(round_to(np.float64(asked), FLOAT16))
+    if asked < FLOAT16.smallest_normal and abs(kept - asked) > asked / 100:
         underflowed = partial(statistics, scale=lambda variance, epsilon: sound_scale(variance, kept))
         yield "eps-dropped", f"an epsilon that underflows to {kept:.3g} in float16", underflowed
     for fmt in dict.fromkeys([*narrow_formats(problem), FLOAT16]):
@@ -119,16 +120,20 @@ def gradient(
     count: int = 0,
     gamma_in_sums: tuple[bool, bool] = (True, True),
     stray: Any = None,
+    given_mean: Any = None,
 ) -> Any:
     """pd_x with its two correction terms weighted, and their sums divided by `count`.
 
-    `stray` is what padding adds to the sum of the normalised values.
+    `stray` is what padding adds to the sum of the normalised values. With a `given_mean`, that sum is its
+    rounding, which a kernel may ignore.
     """
     scaled = dy * gamma
     count = count or scaled.shape[-1]
     for_mean, for_slope = (scaled if has_gamma else dy for has_gamma in gamma_in_sums)
     slope = weights[1] * row_sum(for_slope * normalised) / count
     drift = (row_sum(normalised) if stray is None else row_sum(normalised) + stray) / scaled.shape[-1]
+    if given_mean is not None:
+        drift = rounding_residue(drift, of=2 * given_mean * inv_std)
     return (scaled - weights[0] * row_sum(for_mean) / count - (normalised - drift) * slope) * inv_std
 
 

@@ -22,7 +22,7 @@ def _with(scale: Callable[[Any, Any], Any] = sound_scale, padding: int = 0, **wr
         inv_std = scale(variance, stored(epsilon, like=x))
         normalised = (x - mean) * inv_std
         stray = -padding * mean * inv_std if padding else None
-        return gradient(dy, gamma, normalised, inv_std, stray=stray, **wrong), normalised
+        return gradient(dy, gamma, normalised, inv_std, stray=stray, given_mean=mean, **wrong), normalised
 
     return formula
 

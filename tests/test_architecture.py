@@ -1,0 +1,85 @@
+"""The layering that docs/architecture.md describes."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from opbench import ops
+from tests.conftest import ROOT
+
+PACKAGE = ROOT / "opbench"
+ROWS = [
+    {"errors"}, {"formats"}, {"results", "blocks", "summation", "lookup"}, {"maths"}, {"machine", "budget", "tensors"},
+    {"ops"}, {"reference"}, {"simulator"}, {"judge", "faults"}, {"verdicts"}, {"cases"},
+    {"golden", "compare", "starter"}, {"backends"}, {"diagnose"}, {"runner"}, {"explain", "audit"}, {"report"},
+    {"api"}, {"cli"}, {"__init__", "__main__"},
+]  # fmt: skip
+ROW = {name: number for number, row in enumerate(ROWS) for name in row}
+HOMES = {"click": {"cli"}, "rich": {"report", "cli"}, "yaml": {"cases"}}
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_a_module_imports_only_from_rows_above_its_own():
+    wrong = []
+    for path in SOURCES:
+        own = part_of(path)
+        for first, *rest in imports(path):
+            if first == "opbench" and rest and rest[0] not in (own, "__version__") and ROW[rest[0]] >= ROW[own]:
+                wrong.append((path.name, rest[0]))
+            if own not in HOMES.get(first, {own}):
+                wrong.append((path.name, first))
+    assert wrong == []
+
+
+def test_only_an_operators_folder_names_it():
+    named = [
+        (path.name, node.value)
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text()))
+        # np.cumsum has a budget rule under its NumPy name.
+        if part_of(path) not in ("ops", "budget")
+        and isinstance(node, ast.Constant)
+        and node.value in ops.builtin_names()
+    ]
+    assert named == []
+
+
+def test_nothing_above_the_reports_prints():
+    # These two are the main programs of child processes.
+    programs = {"worker.py", "guard.py"}
+    printing = [
+        path.name
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if ROW[part_of(path)] < ROW["report"] and path.name not in programs
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("print", "sys.exit")
+    ]
+    assert printing == []
+
+
+@pytest.mark.parametrize("name", ops.builtin_names())
+def test_a_formula_shares_no_arithmetic_with_its_kernel(name):
+    used = {word for names in imports(PACKAGE / "ops" / name / "kernel.py") for word in names}
+    assert not used & {"formula", "_gated", "maths"}
+    assert (ROOT / "cases" / f"{name}.yaml").is_file()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["--version"]])
+def test_help_imports_no_numpy(arguments):
+    program = f"import sys; from opbench.cli import invoke; invoke({arguments}); sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

@@ -123,6 +123,6 @@ def _print_smallest(console: Console, smallest: Smallest, result: CaseResult) ->
     found = f"{list(smallest.shape)}, down from {list(result.shape)}," if smallest.is_smaller else "No smaller one"
     limit = "; the search stopped at its limit" if smallest.was_cut_short else ""
     runs = text.counted(smallest.runs, "run")
-    say(console, f"{found} was found in {runs}{limit}. This case loads and fails:", indent=2)
+    say(console, f"{found} was found in {runs}{limit}. It loads and fails:", indent=2)
     console.print()
     say(console, f"# {smallest.command}\n{smallest.yaml.rstrip()}", "cyan", wrap=False)

@@ -42,6 +42,7 @@ def run(
     seeds: int = 1,
     repeat: int = 1,
     jobs: int | None = None,
+    known: PathLike | None = None,
 ) -> Report:
     """Run case files as `opbench run` does, and return the report. `report.passed` says whether the gate holds.
 
@@ -62,7 +63,8 @@ def run(
         op_files=[Path(path) for path in _listed(op_files)],
     )
     spec = _backend_spec(backend, arrays, device, timeout, files or {})
-    started = Run(Request(selection, spec, ToleranceOverride(tolerance, rtol, atol), seeds, repeat, jobs))
+    override, known_file = ToleranceOverride(tolerance, rtol, atol), None if known is None else Path(known)
+    started = Run(Request(selection, spec, override, seeds=seeds, repeat=repeat, jobs=jobs, known=known_file))
     started.execute()
     return started.report()
 

@@ -110,5 +110,7 @@ def test_run_selects_and_overrides_and_returns_failures(write):
     assert opbench.run(path, backend=scan, op="softmax", ids="*float32*").summary["fail"] == 1
     assert not opbench.run(path, backend=scan, op="cumsum", rtol=0, atol=0).passed
     assert not opbench.run(path, overrides="sim.fault=zeros", jobs=1).passed
+    known = write("known.yaml", "softmax/*: {xfail: not a softmax}")
+    assert opbench.run(path, backend=scan, op="softmax", known=known).summary["xfail"] == 2
     with pytest.raises(OpbenchError, match="select one operator"):
         opbench.run(path, backend=scan)

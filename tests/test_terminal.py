@@ -112,3 +112,11 @@ def test_the_progress_bar_shows_on_a_terminal_only(cli, write):
     path = write("a.yaml", GREEN)
     assert "/60" in stderr_on_a_terminal("run", path)
     assert stderr_on_a_terminal("run", path, "-q") == cli("run", path).err == ""
+
+
+@pytest.mark.parametrize(("fault", "is_offered"), [("truncating-cast", True), ("unbiased-variance", False)])
+def test_a_looser_precision_is_not_offered_for_a_wrong_formula(fault, is_offered, cli, write):
+    path = write("a.yaml", f"{{op: layernorm, shape: [16, 1024], dtype: float16, sim: {{fault: {fault}}}}}")
+    (case,) = cli("run", path, "--json", "-").json["cases"]
+    assert case["causes"][0]["name"] == fault
+    assert ("it would pass with precision" in case["message"]) == is_offered

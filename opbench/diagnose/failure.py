@@ -10,11 +10,16 @@ from opbench.ops.spec import Problem
 from opbench.results import CaseResult
 from opbench.verdicts import passing_precision
 
+_MATTERS_OF_PRECISION = ("narrow-", "truncating-cast", "tolerance-too-tight")
+
 
 def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array]) -> CaseResult:
     """The result with its causes and its locations. A step that crashes costs only its own part."""
 
     def with_precision(result: CaseResult) -> CaseResult:
+        # A looser promise may well cover a mistake in the formula, and must not be offered as its cure.
+        if result.causes and not result.causes[0].name.startswith(_MATTERS_OF_PRECISION):
+            return result
         is_auto = all(output.tolerance["name"] == "auto" for output in result.outputs if not output.passed)
         precision = is_auto and passing_precision(problem, actual, case.tolerances)
         return replace(result, message=f"{result.message}; it would pass with {precision}") if precision else result
@@ -25,7 +30,7 @@ def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[
     def with_locations(result: CaseResult) -> CaseResult:
         return replace(result, outputs=locate.located(problem, actual, case.tolerances, result.outputs))
 
-    for step in (with_precision, with_causes, with_locations):
+    for step in (with_causes, with_precision, with_locations):
         try:
             result = step(result)
         except Exception as error:

@@ -1,6 +1,7 @@
 """Python kernels: what they are given, what they may return, and how a backend is named."""
 
 import importlib.util
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -268,5 +269,6 @@ def test_only_a_file_that_defines_operators_runs_in_the_main_process(write, monk
     path = write("pkg/k.py", source)
     write("pkg/__init__.py", "raise SystemExit('imported')")
     monkeypatch.chdir(path.parent.parent)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     for name in (str(path), f"{path}:f", "pkg.k"):
         assert operator_files(BackendSpec(name)) == [path] * defines

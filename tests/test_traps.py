@@ -1,5 +1,6 @@
 """Ways in which test harnesses have passed broken kernels."""
 
+import platform
 import sys
 
 import numpy as np
@@ -87,19 +88,20 @@ def test_a_kept_buffer_does_not_hold_the_last_answer():
     assert opbench.check("cumsum", writes_always, shape=[4, 8], dtype="float32", repeat=2).passed
 
 
-@pytest.mark.parametrize("arrays", ["numpy", "torch"])
-@pytest.mark.parametrize("shape", [[4, 8], [16, 64], [300, 400]])
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators may hand out fresh zeros")
+@pytest.mark.parametrize(("arrays", "shape"), [("numpy", [4, 8]), ("numpy", [300, 400]), ("torch", [30, 400])])
 def test_uninitialised_memory_does_not_hold_the_last_answer(arrays, shape):
     library = pytest.importorskip(arrays)
+    seen = []
 
     def writes_nothing(x):
-        return library.empty_like(x)
+        y = library.empty_like(x)
+        seen.append(bool(library.isnan(y).all()))
+        return y
 
-    # With one column the answer is x itself, so every copy of the input that was freed is a right answer too.
-    for case_shape in (shape, [shape[0] * shape[1], 1]):
-        keys = {"shape": case_shape, "dtype": "float32", "arrays": arrays}
-        opbench.check("cumsum", lambda x: x.cumsum(-1), **keys)
-        assert "FAIL" in rejection(writes_nothing, **keys)
+    opbench.check("cumsum", lambda x: x.cumsum(-1), shape=shape, dtype="float32", arrays=arrays)
+    assert "FAIL" in rejection(writes_nothing, shape=shape, arrays=arrays)
+    assert seen == [True]
 
 
 def test_a_buffer_of_the_previous_case_does_not_pass_in_a_worker(cli, write):

@@ -1,6 +1,7 @@
 """A decorated formula gets `auto`, the simulator and every backend."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -181,3 +182,12 @@ def test_an_operator_from_another_file_has_goldens_and_backends(cli, write):
     assert cli("run", "c.yaml", "--ops", "ops.py", "--backend", "k.py").code == 0
     assert cli("golden", "update", "c.yaml", "--ops", "ops.py").code == 0
     assert np.load("golden/cube/c-float32-2/y.npy").tolist() == [8, -27]
+
+
+def test_a_module_of_a_package_may_hold_both(cli, write, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write("cubes/__init__.py", "")
+    write("cubes/both.py", "import cubes\n" + BOTH)
+    assert (
+        cli("run", write("c.yaml", "op: cube\nshape: [9]\ndtype: float32"), "--backend", "cubes.both:kernel").code == 0
+    )

@@ -11,11 +11,14 @@ def operator_files(spec: BackendSpec) -> list[Path]:
     """The backend's own file, if it defines operators that the case files may name."""
     if spec.kind != "python":
         return []
-    from opbench.backends.source import Source
+    from opbench.backends.source import Source, search_working_folder
 
     source = Source.parse(spec.name)
     source.check()
     path = source.operator_file()
+    if path is not None and not source.is_file:
+        # So that the module can import its own package.
+        search_working_folder()
     return [path] if path else []
 
 

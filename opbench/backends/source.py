@@ -53,6 +53,11 @@ class Source:
         return path if _uses_decorator(nodes) else None
 
 
+def search_working_folder() -> None:
+    if sys.path[:1] != [os.getcwd()]:
+        sys.path.insert(0, os.getcwd())
+
+
 def _uses_decorator(nodes: list[ast.AST]) -> bool:
     packages, decorators = {"opbench"}, set()
     for node in nodes:

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +11,7 @@ from opbench import ops
 from opbench.backends.arrays import NumpyArrays, arrays_for
 from opbench.backends.base import Execution
 from opbench.backends.call import Call, Caller, Kernel, OutputNotOffered, describe
-from opbench.backends.source import Source
+from opbench.backends.source import Source, search_working_folder
 from opbench.errors import CaseError, Declined, OpbenchError, suggest
 from opbench.ops.user import import_file, operator_of
 
@@ -38,7 +37,7 @@ class UserKernels:
     def _import(self) -> ModuleType:
         if self._source.is_file:
             return import_file(Path(self._source.place))
-        sys.path.insert(0, os.getcwd())
+        search_working_folder()
         return import_module(self._source.place)
 
     def _kernel(self, op: str) -> Kernel:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -25,13 +26,29 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """Let `ordered_map` use this many threads. Overflow and NaN are data here, so NumPy stays quiet."""
-    # Freeing one large allocation raises glibc's mmap threshold, so blocks reuse memory without page faults.
+def _numpy_for_blocks() -> Iterator[None]:
+    with np.errstate(all="ignore"):  # Overflow and NaN are data here.
+        # With its default buffer, NumPy copies a broadcast operand even for long rows, at twice the time.
+        previous = np.setbufsize(1024)
+        try:
+            yield
+        finally:
+            np.setbufsize(previous)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Freeing one large allocation raises glibc's mmap threshold, so blocks reuse memory without page faults."""
     np.empty(30 << 20, np.uint8)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Let `ordered_map` use this many threads."""
+    _keep_freed_memory()
     token = _threads.set(count)
     try:
-        with np.errstate(all="ignore"):
+        with _numpy_for_blocks():
             yield
     finally:
         _threads.reset(token)
@@ -47,7 +64,7 @@ def ordered_map(function: Callable[[Item], Result], items: Sequence[Item]) -> It
     """Results in the order of `items`, with only a few of them held at a time."""
 
     def quietly(item: Item) -> Result:
-        with np.errstate(all="ignore"):
+        with _numpy_for_blocks():
             return function(item)
 
     threads = min(_threads.get(), len(items) // 2)

@@ -5,7 +5,6 @@ Arithmetic happens on *carriers*: float32 or float64 arrays that hold the same v
 """
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,6 +55,8 @@ TENSOR_FORMATS = {each.name: each for each in (FLOAT16, BFLOAT16, FLOAT32)}
 FORMATS = {**TENSOR_FORMATS, "float64": FLOAT64}
 _BY_STORAGE = {np.dtype(each.storage): each for each in FORMATS.values()}
 _EXPONENT_FIELD: dict[int, Any] = {4: np.int32(0x7F800000), 8: np.int64(0x7FF0000000000000)}
+_REBIAS = np.float32(2.0**112)
+_SUBNORMAL = np.uint32(1 << 13).view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ def format_of(stored: Array) -> Format:
 
 def widen(stored: Array, carrier: type[np.floating[Any]] = np.float32) -> Array:
     """A new C-ordered carrier with the exact values of a stored tensor."""
-    if stored.dtype == np.float16:
-        return _float16_values(np.dtype(carrier)).take(stored.view(np.uint16), mode="wrap")
+    if stored.dtype == np.float16 and stored.size > 2048:
+        return _widen_float16(stored).astype(carrier, copy=False)
     if stored.dtype == np.uint16:
         bits = stored.astype(np.uint32, order="C")
         bits <<= np.uint32(16)
@@ -92,10 +93,17 @@ def widen(stored: Array, carrier: type[np.floating[Any]] = np.float32) -> Array:
     return stored.astype(carrier, order="C")
 
 
-@cache
-def _float16_values(carrier: np.dtype[Any]) -> Array:
-    with np.errstate(invalid="ignore"):
-        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(carrier)
+def _widen_float16(stored: Array) -> Array:
+    """Same values as astype(float32), which is several times slower."""
+    bits = stored.view(np.int16).astype(np.int32, order="C")
+    bits <<= 13
+    bits &= np.int32(~0x70000000)
+    values = bits.view(np.float32)
+    values *= _REBIAS
+    # The shortcut misreads Inf and NaN, and subnormals too if some library has made the CPU flush them.
+    if values.max() > FLOAT16.largest or values.min() < -FLOAT16.largest or not _SUBNORMAL * _REBIAS:
+        return stored.astype(np.float32, order="C")
+    return values
 
 
 def binade(values: Array, fmt: Format) -> Array:

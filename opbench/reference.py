@@ -222,14 +222,19 @@ def untiled(problem: Problem, arithmetic: Arithmetic, formula: Formula | None = 
 def derived_inputs(problem: Problem, names: Collection[str]) -> dict[str, Array]:
     """Inputs that a forward pass would have saved: computed from x in float64, then rounded."""
     partition = problem.partition
-    rules = {t.name: t.derive for t in problem.op.inputs if t.derive is not None and t.name in names}
-    tensors = {name: np.empty(problem.slots[name].shape, problem.slots[name].format.storage) for name in rules}
+    wanted = [tensor for tensor in problem.op.inputs if tensor.name in names]
+    slots = {tensor.name: problem.slots[tensor.name] for tensor in wanted}
+    tensors = {name: np.empty(slot.shape, slot.format.storage) for name, slot in slots.items()}
 
     def derive(index: Index) -> None:
-        x = widen(partition.block("x", problem.inputs["x"], index), np.float64)
-        for name, rule in rules.items():
-            values = store(rule(x, **partition.attributes), problem.slots[name].format)
-            partition.view(name, tensors[name])[index] = values
+        x = partition.block("x", problem.inputs["x"], index)
+        wide = cache(lambda: widen(x, np.float64))
+        for tensor in wanted:
+            fmt, view = slots[tensor.name].format, partition.view(tensor.name, tensors[tensor.name])
+            if tensor.derive_stored is not None:
+                view[index] = tensor.derive_stored(x, fmt, **partition.attributes)
+            elif tensor.derive is not None:
+                view[index] = store(tensor.derive(wide(), **partition.attributes), fmt)
 
-    blocks.for_each(derive, partition.indices() if rules else [])
+    blocks.for_each(derive, partition.indices() if wanted else [])
     return tensors

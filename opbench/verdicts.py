@@ -124,7 +124,12 @@ class Comparison:
             for key, each in tallies.items():
                 wholes[name][key].merge(each)
         results = tuple(self._result(name, wholes[name]) for name in self.actual)
-        return Verdict(results, tuple(self._warnings(results, {name: wholes[name][""].totals for name in wholes})))
+        warnings = list(self._warnings(results, {name: wholes[name][""].totals for name in wholes}))
+        for result in results:
+            for key, passed in (result.standards or {}).items():
+                shown = replace(result, passed=passed, tolerance={"name": key})
+                warnings += leak_warning(shown, wholes[result.name][key].totals)
+        return Verdict(results, tuple(dict.fromkeys(warnings)))
 
     def _result(self, name: str, wholes: dict[str, Tally]) -> OutputResult:
         standards = {key: self._rules[name][key].passes(wholes[key].totals) for key in self.also} or None

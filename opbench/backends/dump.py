@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from opbench.backends.base import Backend, Execution
-from opbench.backends.call import _as_declared
+from opbench.backends.call import as_declared
 from opbench.cases.case import Case
 from opbench.errors import CaseError, OpbenchError
 from opbench.formats import BFLOAT16, FLOAT32, Array, widen
@@ -111,7 +111,7 @@ def _output(path: Path, tensor: Tensor, case: Case) -> tuple[Array, list[str]]:
     values = file.read().reshape(slot.shape)
     if file.format == declared:
         return values, []
-    rounded = _as_declared(str(path), values, slot, case.precision.saturates)
+    rounded = as_declared(str(path), values, slot, case.precision.saturates)
     # A .npy file cannot say bfloat16, so float32 is its usual carrier.
     is_carrier = (declared, file.format) == (BFLOAT16, FLOAT32) and np.array_equal(widen(rounded), values, True)
     if tensor.often_wider or is_carrier:

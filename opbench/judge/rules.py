@@ -117,9 +117,9 @@ class Fixed(Close):
             return ""
         if not totals["max_atol"] < np.inf:
             return "no rtol or atol admits a NaN or an Inf"
-        choices = [f"rtol={self.rtol:g} atol={round_up(totals['max_atol']):g}"]
+        choices = [f"rtol={self.rtol:.15g} atol={round_up(totals['max_atol']):g}"]
         if totals["max_rtol"] < np.inf:
-            choices.append(f"rtol={round_up(totals['max_rtol']):g} atol={self.atol:g}")
+            choices.append(f"rtol={round_up(totals['max_rtol']):g} atol={self.atol:.15g}")
         return "would pass with " + ", or ".join(choices)
 
 

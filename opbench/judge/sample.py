@@ -39,7 +39,9 @@ class Sample:
         # Where actual or expected is NaN or Inf, and where of those they agree. None in an ordinary block.
         self.special: Array | None = None
         self.agree: Any = False
-        if not (self.max_abs < np.inf and self.magnitude.max() <= fmt.largest):
+        # The flat place of the largest expected value.
+        self.largest_place = int(self.magnitude.argmax())
+        if not (self.max_abs < np.inf and self.magnitude.flat[self.largest_place] <= fmt.largest):
             self._sort_out_specials()
 
     def _sort_out_specials(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import Array, Format, round_to, ulp
+from opbench.formats import Array, Format, binade, round_to
 from opbench.judge.rules import Rule, Totals
 from opbench.judge.sample import Sample
 from opbench.results import Element, OutputResult
@@ -75,8 +75,7 @@ def tally(sample: Sample, rule: Rule, marks: Marks, locate: Callable[[int], int]
     totals: Totals = {
         "size": sample.actual.size,
         "mismatches": 0 if failed is None else np.count_nonzero(failed),
-        # The elements at which an output of zeros would fail.
-        "signal": np.count_nonzero(sample.magnitude > marks.allowed),
+        "signal": _signal(sample, rule, marks.allowed),
         **_metrics(sample, marks.overflowed),
         **rule.totals(sample, failed),
     }
@@ -91,13 +90,25 @@ def tally(sample: Sample, rule: Rule, marks: Marks, locate: Callable[[int], int]
     return result
 
 
+def _signal(sample: Sample, rule: Rule, allowed: Any) -> Any:
+    """How many elements an output of zeros would fail. Where none may fail, finding one is enough."""
+    place = sample.largest_place
+    if (
+        not rule.ratio
+        and np.shape(allowed) == sample.actual.shape
+        and sample.magnitude.flat[place] > allowed.flat[place]
+    ):
+        return 1
+    return np.count_nonzero(sample.magnitude > allowed)
+
+
 def _metrics(sample: Sample, overflowed: Array | None) -> Totals:
     difference, max_abs = sample.difference, sample.max_abs
     if overflowed is not None:
         difference = np.where(overflowed, 0.0, difference)
         max_abs = float(difference.max())
-    scratch = ulp(sample.magnitude, sample.format)
-    max_ulp = np.divide(difference, scratch, out=scratch).max()
+    scratch = binade(sample.magnitude, sample.format)
+    max_ulp = np.divide(difference, scratch, out=scratch).max() * 2.0**sample.format.mantissa_bits
     max_rel = np.divide(difference, sample.magnitude, out=scratch).max()
     if not max_rel < np.inf:
         # An error against an expected 0 has no relative size.

@@ -33,6 +33,8 @@ class Tensor:
     often_wider: bool = False
     # Unless the case gives it, this input is computed from x and the attributes.
     derive: Callable[..., Any] | None = None
+    # A faster way to the same bits, from a stored block of x, this tensor's format and the attributes.
+    derive_stored: Callable[..., Array] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import Shape
+from opbench.formats import Array, Format, Shape
+from opbench.lookup import rounded_function
 from opbench.maths import pointwise, stored
 from opbench.ops import _gated
 from opbench.ops.spec import Attributes, Operator, Shapes, Tensor, checked_axis
@@ -17,7 +18,11 @@ def geglu_grad(dy: Any, x: Any, gelu: Any, *, dim: int, approximate: str, activa
 
 
 def _forward_gelu(x: Any, *, dim: int, approximate: str, activate_left: bool) -> Any:
-    return pointwise(_gated.GELU[approximate], _gated.value_and_gate(x, dim, activate_left)[1])
+    return _gated.GELU[approximate](_gated.value_and_gate(x, dim, activate_left)[1])
+
+
+def _stored_gelu(x: Array, fmt: Format, *, dim: int, approximate: str, activate_left: bool) -> Array:
+    return rounded_function(_gated.GELU[approximate], _gated.value_and_gate(x, dim, activate_left)[1], fmt)
 
 
 def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
@@ -30,7 +35,11 @@ OPERATOR = Operator(
     name="geglu_grad",
     summary="The gradient of value * GELU(gate), where both are halves of x along dim",
     formula=geglu_grad,
-    inputs=(Tensor("dy", "... M"), Tensor("x", "... 2M"), Tensor("gelu", "... M", derive=_forward_gelu)),
+    inputs=(
+        Tensor("dy", "... M"),
+        Tensor("x", "... 2M"),
+        Tensor("gelu", "... M", derive=_forward_gelu, derive_stored=_stored_gelu),
+    ),
     outputs=(Tensor("dx", "... 2M"),),
     attributes=_gated.ATTRIBUTES,
     shapes=_shapes,

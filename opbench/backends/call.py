@@ -105,7 +105,7 @@ class Caller:
                 raise OutputNotOffered(f"the kernel did not return {name}, which this case requires")
             stored = to_stored(name, value)
             self._last_outputs.append(value)
-            outputs[name] = _as_declared(name, stored, output.slot, call.saturates)
+            outputs[name] = as_declared(name, stored, output.slot, call.saturates)
             if (found := format_of(stored)) != output.slot.format and not output.often_wider:
                 declared = output.slot.format.name
                 warnings.append(f"{name} is {found.name}, wider than the declared {declared}; it is judged as that")
@@ -172,7 +172,7 @@ def _by_name(returned: Any, names: list[str]) -> dict[str, Any]:
     return dict.fromkeys(names) | dict(zip(names, values, strict=False))
 
 
-def _as_declared(name: str, stored: Array, slot: Slot, saturates: bool) -> Array:
+def as_declared(name: str, stored: Array, slot: Slot, saturates: bool) -> Array:
     """A copy in the declared shape and dtype."""
     if not same_elements(stored.shape, slot.shape):
         raise CaseError(f"{name} has shape {shape_text(stored.shape)}, where {shape_text(slot.shape)} is expected")

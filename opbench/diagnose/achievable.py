@@ -40,15 +40,22 @@ def _simulated(case: Case, problem: Problem) -> Outputs:
         return reference.untiled(problem, arithmetic)
 
 
-def _achievable(problem: Problem, kernels: Sequence[Outputs]) -> Tolerance | None:
-    names = list(kernels[0])
-    rtol = round_up(max(2 * problem.slots[name].format.unit_roundoff for name in names))
-    needed = 0.0
-    for name, expected in reference.expected(problem, names).items():
-        for outputs in kernels:
-            excess = np.abs(widen(outputs[name], np.float64) - expected) - rtol * np.abs(expected)
-            needed = max(needed, float(np.max(excess, where=np.isfinite(excess), initial=0)))
-    tolerance = Tolerance("fixed", rtol, round_up(_HEADROOM * needed))
+def _needed_atol(problem: Problem, outputs: Outputs, rtol: float) -> float:
+    def needed(piece: reference.Piece) -> float:
+        block = np.atleast_1d(problem.partition.view(piece.name, outputs[piece.name]))[piece.index]
+        excess = np.abs(widen(block, np.float64) - piece.expected) - rtol * np.abs(piece.expected)
+        return float(np.max(excess, where=np.isfinite(excess), initial=0))
+
+    return max(reference.visit_expected(problem, outputs, needed, with_budget=False))
+
+
+def _achievable(
+    problem: Problem, kernels: Sequence[Outputs], whole: tuple[Problem, Outputs] | None
+) -> Tolerance | None:
+    """One ULP as rtol, and an atol that covers the rest: in these kernels, and in every element of `whole`."""
+    rtol = round_up(max(2 * problem.slots[name].format.unit_roundoff for name in kernels[0]))
+    runs = [(problem, outputs) for outputs in kernels] + ([whole] if whole else [])
+    tolerance = Tolerance("fixed", rtol, round_up(_HEADROOM * max(_needed_atol(*run, rtol) for run in runs)))
     return tolerance if all(_passes(problem, outputs, tolerance) for outputs in kernels) else None
 
 
@@ -59,11 +66,12 @@ def too_tight(
     failed = [each.name for each in outputs if not each.passed and case.tolerances[each.name].name != "auto"]
     if not failed:
         return None
-    scope = ""
+    scope, whole = "", None
     if math.prod(problem.shape) > _WHOLE and problem.partition.views:
         sample = sample_rows(problem, actual, outputs, _WHOLE)
         if sample is not None and any(name in sample.actual for name in failed):
-            problem, actual, scope = sample.problem, sample.actual, f" on {sample.problem.shape[0]} sampled rows"
+            scope, whole = f" (checked on {sample.problem.shape[0]} sampled rows)", (problem, actual)
+            problem, actual = sample.problem, sample.actual
     simulated = _simulated(case, problem)
     sound = {
         "the correctly rounded answer": reference.expected(problem, actual, rounded=True),
@@ -75,11 +83,11 @@ def too_tight(
         if _passes(problem, {name: each[name] for name in failed if name in each}, case.tolerances):
             continue
         is_within_auto = _passes(problem, actual, Tolerance())
-        fixed = _achievable(problem, [*sound.values(), *[actual] * is_within_auto])
+        fixed = _achievable(problem, [*sound.values(), *[actual] * is_within_auto], whole if is_within_auto else None)
         advice = "tolerance: auto" + (f", or rtol={fixed.rtol:g} atol={fixed.atol:g}" if fixed else "")
         if is_within_auto:
-            text = f"it and this kernel pass{scope} with {advice}"
+            text = f"it and this kernel pass with {advice}{scope}"
         else:
-            text = f"it passes{scope} with {advice}, but this kernel fails auto as well"
+            text = f"it passes with {advice}{scope}, but this kernel fails auto as well"
         return Cause("tolerance-too-tight", f"{who} fails this tolerance too; {text}"), is_within_auto
     return None

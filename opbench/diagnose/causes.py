@@ -15,7 +15,7 @@ from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.rounded_sums import rounded_sums
 from opbench.diagnose.sampling import column_excerpt, row_excerpt, sample_rows
 from opbench.diagnose.scans import scan_faults
-from opbench.diagnose.unwritten import all_zeros, dropped_tails
+from opbench.diagnose.unwritten import all_zeros, blank_tails, dropped_tails
 from opbench.errors import CaseError, Declined
 from opbench.formats import Array, widen
 from opbench.ops.spec import Problem
@@ -54,13 +54,16 @@ def find_faults(
         if only_zeros:
             # An overflow, or padding that swamps a row, can also leave nothing but zeros.
             return zeros + matching.best_matches(rows, matching.wrong_formulas(rows))
+        if matching.has_narrow_inputs(rows):
+            return []
         # Sums over wrong rows are wrong too, so the rows alone decide.
         return _first(
-            lambda: dropped_tails(rows, actual, blank),
+            lambda: dropped_tails(rows, actual, blank, anything=False),
             lambda: matching.truncation(rows),
             lambda: matching.best_matches(rows, chain(matching.wrong_formulas(rows), matching.exchanges(rows))),
-            lambda: matching.best_matches(rows, matching.short_sums(rows)),
             lambda: scan_faults(rows),
+            lambda: _short_sums(rows, actual),
+            lambda: dropped_tails(rows, actual, blank, anything=True),
             lambda: rounded_sums(rows),
             *(
                 partial(_planted, case, sample.problem, rows, name)
@@ -73,9 +76,11 @@ def find_faults(
     if not columns.suspects.any():
         return []
     return _first(
-        lambda: dropped_tails(columns, actual, blank),
+        lambda: dropped_tails(columns, actual, blank, anything=False),
         lambda: matching.truncation(columns),
-        lambda: matching.best_matches(columns, chain(matching.exchanges(columns), matching.short_sums(columns))),
+        lambda: matching.best_matches(columns, matching.exchanges(columns)),
+        lambda: _short_sums(columns, actual),
+        lambda: dropped_tails(columns, actual, blank, anything=True),
         lambda: rounded_sums(columns),
         lambda: matching.wrong_terms(columns),
         lambda: _planted(case, problem, columns, "narrow-carry") if np.prod(problem.shape) <= _SMALL else [],
@@ -87,6 +92,14 @@ def _first(*searches: Callable[[], list[Cause]]) -> list[Cause]:
     return next(filter(None, (search() for search in searches)), [])
 
 
+def _short_sums(excerpt: Excerpt, actual: Mapping[str, Array]) -> list[Cause]:
+    """A loop that stops at the last whole tile may leave the tail out of the sums and out of the stores."""
+    if (unwritten := blank_tails(excerpt, actual)).any():
+        excerpt = excerpt.without(unwritten)
+    found = matching.best_matches(excerpt, matching.short_sums(excerpt)) if excerpt.suspects.any() else []
+    return [Cause(each.name, each.evidence + ", but for an unwritten tail" * bool(unwritten.any())) for each in found]
+
+
 def _planted(case: Case, problem: Problem, excerpt: Excerpt, name: str) -> list[Cause]:
     """The chip's own algorithm with this fault, whose order a port of it would share."""
     try:
@@ -96,6 +109,6 @@ def _planted(case: Case, problem: Problem, excerpt: Excerpt, name: str) -> list[
     lines = slice(None) if excerpt.noun == "rows" else excerpt.places[:, 0]
     values = np.hstack([widen(outputs[each][lines].reshape(excerpt.lines, -1), np.float64) for each in excerpt.widths])
     same = excerpt.distance(values) == 0
-    if not same.all() or excerpt.suspects.sum() < 3:
+    if not same.all() or len(np.unique(excerpt.expected[excerpt.suspects])) < 3:
         return []
     return [Cause(name, f"equals the simulated kernel with this fault on {excerpt.share_text(same)}")]

@@ -144,6 +144,16 @@ class Excerpt:
         vars(part).update(expected=self.expected[lines], bound=self.bound[lines])
         return part
 
+    def without(self, elements: Array) -> "Excerpt":
+        """With nothing asked of these elements."""
+        part = replace(self, inherited=np.where(elements, np.inf, self.inherited))
+        vars(part).update(
+            actual=np.where(elements, self.rounded(self.expected), self.actual),
+            expected=self.expected,
+            bound=np.where(elements, np.inf, self.bound),
+        )
+        return part
+
     def worst_lines(self, elements: int, most: int) -> Array:
         """The lines with the most suspects, in order: at least one, and about this many input elements."""
         count = min(most, max(1, elements * self.lines // max(each.size for each in self.inputs)))

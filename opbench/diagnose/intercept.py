@@ -40,12 +40,12 @@ class _Watched(np.ndarray[Any, np.dtype[Any]]):
         fits = is_last and self.size == self.trace_of.lines * self.shape[-1]
         return np.asarray(self).reshape(self.trace_of.lines, -1) if fits else None
 
-    def sum(self, axis: Any = None, *args: Any, keepdims: bool = False, **options: Any) -> Any:
+    def sum(self, axis: Any = None, *args: Any, **options: Any) -> Any:
         if (terms := self._as_lines(axis)) is None:
-            return super().sum(axis, *args, keepdims=keepdims, **options)  # type: ignore[call-overload]
+            return super().sum(axis, *args, **options)
         self.trace_of.summed.append(terms)
         totals = self.trace_of.total(len(self.trace_of.summed) - 1, terms)
-        return _watched(totals.reshape(self.shape[:-1] + (1,) * keepdims), self.trace_of)
+        return _watched(totals.reshape(self.shape[:-1] + (1,) * options.get("keepdims", False)), self.trace_of)
 
     def mean(self, axis: Any = None, *args: Any, **options: Any) -> Any:
         if self._as_lines(axis) is None:

@@ -12,7 +12,7 @@ from opbench import faults
 from opbench.diagnose.excerpt import Excerpt, Formula
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.sampling import summed_terms
-from opbench.formats import Array, round_to
+from opbench.formats import BFLOAT16, FLOAT16, Array, round_to
 from opbench.ops.mistakes import tile_sizes
 from opbench.results import Cause
 
@@ -66,13 +66,28 @@ def _has_the_right_size(excerpt: Excerpt, values: Array, bound: Array) -> bool:
     return bool(overall and in_each_line.mean() > 0.8)
 
 
-def _decoys(excerpt: Excerpt) -> Iterator[Array]:
-    """Common mistakes that have no name: a constant factor, or a number other than the attribute's."""
+def _has_a_nameless_rival(excerpt: Excerpt, scatter: float) -> bool:
+    """Whether a constant factor, or another number in an attribute's place, does better than this scatter."""
     weights = np.where(np.isfinite(excerpt.error), excerpt.expected / np.square(excerpt.allowed), 0)
-    yield excerpt.expected * (np.nansum(weights * excerpt.actual) / np.nansum(weights * excerpt.expected))
+    scaled = excerpt.expected * (np.nansum(weights * excerpt.actual) / np.nansum(weights * excerpt.expected))
+    if _scatter(excerpt, scaled) < (clearly_less := 0.7 * scatter - 1):
+        return True
     for name, asked in excerpt.problem.attributes.items():
         for other in _HARD_CODED if isinstance(asked, float) else ():
-            yield excerpt.evaluate(partial(_overriding, excerpt.formula, {name: other}))
+            values = excerpt.evaluate(partial(_overriding, excerpt.formula, {name: other}))
+            # A far smaller number is as good as none, so it must do clearly better. For another, a tie is enough.
+            enough = clearly_less if other < asked / 20 else scatter
+            if _misfit(excerpt, values) <= 0.5 and _scatter(excerpt, values) <= enough:
+                return True
+    return False
+
+
+def has_narrow_inputs(excerpt: Excerpt) -> bool:
+    """Whether sound arithmetic on inputs cut to 16 bits gives the outputs. That resembles several faults."""
+    if not any(each.itemsize > 2 for each in excerpt.inputs):
+        return False
+    results = (excerpt.evaluate(wrap=partial(round_to, fmt=fmt)) for fmt in (FLOAT16, BFLOAT16))
+    return any(excerpt.within(values, excerpt.bound).all() for values in results)
 
 
 def _overriding(formula: Formula, wrong: dict[str, float], *inputs: Any, **attributes: Any) -> Any:
@@ -117,8 +132,7 @@ def best_matches(excerpt: Excerpt, candidates: Iterable[Candidate], screened: bo
         if (matched := reproduced(excerpt, values, bound)) is not None:
             evidence = f"matches {each.description} on {excerpt.share_text(matched)}"
             found[each.name] = (_scatter(excerpt, values), Cause(each.name, evidence))
-    best = min((scatter for scatter, _ in found.values()), default=0)
-    if best > 1 and any(_scatter(excerpt, values) < 0.7 * best - 1 for values in _decoys(excerpt)):
+    if found and _has_a_nameless_rival(excerpt, min(scatter for scatter, _ in found.values())):
         return []
     return _ranked(list(found.values()))
 

@@ -13,8 +13,8 @@ from opbench.diagnose.orders import Family, Reduction, families, likely_formats
 from opbench.formats import Array, round_to
 from opbench.results import Cause
 
-# Odds against a coincidence, in bits. The order found is the best of some hundreds.
-_BITS = 14
+# Odds against a coincidence, in bits, beyond those spent on the orders tried before.
+_BITS = 8
 # Ties fall differently in float32 and float64, so even the right order misses some rows.
 _MOST_LINES = 0.85
 # How many terms the search may add, and how many orders it may try on the worst lines and on all.
@@ -26,8 +26,8 @@ def _adder(family: Family, join: Reduction, narrow: set[int], position: int, ter
     return family.total(join, terms) if position in narrow else terms.sum(axis=-1)
 
 
-def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[Family, Adder]]:
-    """Orders that bring one of the sums, on these lines, to what the outputs imply."""
+def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[int, Family, Adder]]:
+    """Orders that bring one of the sums, on these lines, to what the outputs imply, each with its rank."""
     terms = np.stack([each[lines] for each in fit.trace.summed], axis=1)
     sums, reach = fit.sums[lines], 4 * fit.precision[lines]
     if excerpt.noun != "rows":
@@ -36,14 +36,14 @@ def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[Famil
     exact_gap = np.where(is_lost, 100, np.fmin(np.abs(fit.shifts[lines]) / reach, 100))
     every = set(range(sums.shape[1]))
     off = set(np.flatnonzero(fit.is_off.mean(axis=0) > 0.2).tolist())
-    work = 0
+    work = rank = 0
     for fmt in likely_formats(excerpt.problem.dtype):
         for family in families(terms.shape[-1], fmt, np.array_equal(terms, round_to(terms, fmt))):
             if (work := work + terms.size) > _WORK:
                 return
             partials = family.partials(terms, fmt)
             for join in family.joins:
-                totals = join(partials, fmt)
+                rank, totals = rank + 1, join(partials, fmt)
                 gap = np.where(is_lost, np.isfinite(totals) * 100, np.fmin(np.abs(totals - sums) / reach, 100))
                 gain = np.where((gap <= 1).mean(axis=0) >= 0.7, np.median(exact_gap - gap, axis=0), 0)
                 if not gain.max() > 0:
@@ -51,7 +51,7 @@ def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[Famil
                 position = int(gain.argmax())
                 choices = [every, off, {position}, *({each for each in every if each >= at} for at in every)]
                 for narrow in (each for place, each in enumerate(choices) if each and each not in choices[:place]):
-                    yield family, partial(_adder, family, join, narrow)
+                    yield rank, family, partial(_adder, family, join, narrow)
 
 
 def lines_within(excerpt: Excerpt, values: Array) -> Array:
@@ -82,16 +82,16 @@ def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
     distinct = np.unique(fit.exact, axis=0, return_index=True)[1]
     best: tuple[float, list[Cause]] = (_BITS, [])
     finalists = 0
-    for _, (family, adder) in zip(range(_PROBES), _promising(excerpt, fit, lines), strict=False):
+    for _, (rank, family, adder) in zip(range(_PROBES), _promising(excerpt, fit, lines), strict=False):
         if lines_within(probe, traced(probe, adder).values).mean() < 0.65:
             continue
         values = traced(excerpt, adder).values
         agrees = lines_within(excerpt, values)
-        bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum())
+        bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum() - np.log2(rank))
         if _nearly_all(agrees) and _nearly_all(agrees[wrong]) and bits > best[0]:
             evidence = f"matches {family.description} in {agrees.sum()} of {excerpt.lines} {excerpt.noun} examined"
             best = bits, [Cause(family.name, evidence)]
-            if agrees.mean() >= 0.95 and bits > max(2 * _BITS, 3 * wrong.sum()):
+            if agrees.mean() >= 0.95 and bits > max(3 * _BITS, 3 * wrong.sum()):
                 break
         if (finalists := finalists + 1) == _FINALISTS:
             break

@@ -23,7 +23,7 @@ def rounded_sums(excerpt: Excerpt) -> list[Cause]:
     if not summed or len({terms.shape for terms in summed}) > 1:
         return []
     fit = fit_sums(excerpt, range(len(summed)))
-    if not fit.holds or _is_rounded_once(excerpt):
+    if not fit.holds or _is_rounded_once(excerpt, fit):
         return []
     cancellations = getattr(ops.part(excerpt.problem.op, "faults"), "CANCELLATIONS", ())
     for each in cancellations if excerpt.noun == "rows" else ():
@@ -32,16 +32,19 @@ def rounded_sums(excerpt: Excerpt) -> list[Cause]:
     return replayed(excerpt, fit) or _on_a_narrow_grid(excerpt, fit) or _several_erratic_sums(excerpt, fit)
 
 
-def _is_rounded_once(excerpt: Excerpt) -> bool:
+def _is_rounded_once(excerpt: Excerpt, fit: Fit) -> bool:
     """Sound sums whose results are kept in 16 bits: `precision.statistics` covers that, and no fault names it."""
+    fmt, wrong = likely_formats(excerpt.problem.dtype)[0], excerpt.suspects.any(axis=1)
 
-    def rounded(fmt: Format, as_mean: bool, position: int, terms: Array) -> Array:
-        count = terms.shape[1] if as_mean else 1
+    def rounded(count: int, position: int, terms: Array) -> Array:
         return round_to(terms.sum(axis=-1) / count, fmt) * count
 
-    fmt, wrong = likely_formats(excerpt.problem.dtype)[0], excerpt.suspects.any(axis=1)
-    results = (traced(excerpt, partial(rounded, fmt, as_mean)).values for as_mean in (True, False))
-    return any(np.isfinite(each).all() and lines_within(excerpt, each)[wrong].mean() > 0.9 for each in results)
+    for count in (1, fit.trace.summed[0].shape[1]):
+        is_near = np.abs(fit.shifts) <= ulp(fit.exact / count, fmt, count / 2) + 4 * fit.precision
+        values = traced(excerpt, partial(rounded, count)).values
+        if np.isfinite(values).all() and (lines_within(excerpt, values) & is_near.all(axis=1))[wrong].mean() > 0.9:
+            return True
+    return False
 
 
 def _is_off_by_factors(excerpt: Excerpt) -> bool:
@@ -96,7 +99,7 @@ def _cancelled(excerpt: Excerpt, cancellation: Cancellation) -> str:
         if hits:
             return f"{start}, which in {hits} of {count} rows is a whole number of {cancellation.steps}"
     size = _rms((shifts / step)[fit.usable])
-    if size > 0.6 and _is_erratic(fit, position):
+    if size > 0.5 and _is_erratic(fit, position):
         return f"{start}, which is off by about {size:.2g} {cancellation.steps}"
     if not fit.usable[wrong].any() and (exact[wrong] > 0).all():
         return f"{wrong.sum()} rows are NaN or Inf, and in each {cancellation.subject} is a few {cancellation.steps}"

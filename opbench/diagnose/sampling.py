@@ -19,7 +19,7 @@ ELEMENTS = 1 << 14
 # Several rows tell a pattern from a coincidence, so long ones may exceed ELEMENTS, up to LONGEST in all.
 _FEWEST_LINES = 8
 _MOST_LINES = 256
-LONGEST = 1 << 16
+LONGEST = 1 << 17
 # A row that cannot be cut and is longer than this is not sampled.
 _LONGEST_UNCUT = 1 << 19
 
@@ -151,7 +151,7 @@ def column_excerpt(
     names = [tensor.name for tensor in problem.op.outputs if tensor.summed and tensor.name in actual]
     rows, width = problem.partition.view_shape(problem.op.inputs[0].name)
     columns = _chosen(
-        width, rows, (place for _, place in _worst_places(problem, outputs, names)), 8 * ELEMENTS, _MOST_LINES
+        width, rows, (place for _, place in _worst_places(problem, outputs, names)), 8 * ELEMENTS, 4 * _MOST_LINES
     )
 
     def add_up(*terms: Any, **attributes: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Outputs, or tails of them, that the kernel never wrote."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -27,15 +29,19 @@ class _Axis:
     def position(self, places: Array) -> Array:
         return places // int(np.prod(self.shape[self.axis + 1 :])) % self.length
 
-    def tails(self) -> dict[int, int]:
-        """Where a last partial tile could start, from the end backwards, with a tile size that gives it."""
-        tiles = sorted(tile_sizes(), key=lambda tile: (tile.bit_count() == 1, -tile))
-        starts = {self.length // tile * tile: tile for tile in tiles if tile < self.length and self.length % tile}
+    def tails(self) -> dict[int, list[int]]:
+        """Where a last partial tile could start, from the end backwards, with the tile sizes that give it."""
+        starts = defaultdict(list)
+        for tile in sorted(tile_sizes()):
+            if tile < self.length and self.length % tile:
+                starts[self.length // tile * tile].append(tile)
         return dict(sorted(starts.items(), reverse=True))
 
     def describe(self, name: str, start: int, content: str) -> str:
-        span = f"{self.noun} {start} to {self.length - 1}"
-        return f"{name} holds {content} in {span}, past the last whole tile of {self.tails()[start]}"
+        tiles = self.tails()[start]
+        first, *others = [tile for tile in tiles if tile.bit_count() == 1] or tiles
+        sizes = f"{first}{', ...' * (len(others) > 1)} or {others[-1]}" if others else str(first)
+        return f"{name} holds {content} in {self.noun} {start} to {self.length - 1}, which tiles of {sizes} leave over"
 
 
 def _axes(problem: Problem, name: str) -> Iterator[_Axis]:
@@ -78,7 +84,7 @@ def _filled_tail(tensor: Array, axis: _Axis, fill: float) -> int | None:
     return found
 
 
-def _filled(excerpt: Excerpt, name: str, tensor: Array) -> str:
+def _filled(excerpt: Excerpt, name: str, tensor: Array, anything: bool) -> str:
     places, suspects = (each[:, excerpt.spans[name]] for each in (excerpt.places, excerpt.suspects))
     fill = float(widen(tensor.reshape(-1)[-1:])[0])
     left, texts = places[suspects], []
@@ -88,10 +94,20 @@ def _filled(excerpt: Excerpt, name: str, tensor: Array) -> str:
         if start is None or not inside.any():
             continue
         # Any single wrong value is a constant; only zero and NaN speak for themselves.
-        if fill == 0 or np.isnan(fill) or (axis.length - start) * (tensor.size // axis.length) >= 4:
+        if fill == 0 or np.isnan(fill) or (anything and (axis.length - start) * (tensor.size // axis.length) >= 4):
             texts.append(axis.describe(name, start, "zeros" if fill == 0 else f"{fill:g}".replace("nan", "NaN")))
             left = left[~inside]
     return "" if left.size else "; ".join(texts)
+
+
+def blank_tails(excerpt: Excerpt, actual: Mapping[str, Array]) -> Array:
+    """The suspects that lie in a last partial tile of zeros or NaN."""
+    inside = np.zeros(excerpt.actual.shape, bool)
+    for name, span in excerpt.spans.items():
+        for axis, fill in product(_axes(excerpt.problem, name), (0.0, np.nan)):
+            if start := _filled_tail(actual[name], axis, fill):
+                inside[:, span] |= axis.position(excerpt.places[:, span]) >= start
+    return inside & excerpt.suspects
 
 
 def _correlations(first: Array, second: Array) -> Array:
@@ -105,15 +121,16 @@ def _garbage(excerpt: Excerpt, name: str, tensor: Array) -> str:
     places, suspects = excerpt.places[:, span], excerpt.suspects[:, span]
     for axis in _axes(excerpt.problem, name):
         position = axis.position(places)
-        start = int(position[suspects].min())
+        start = next((each for each in axis.tails() if each <= position[suspects].min()), 0)
         inside = position >= start
-        if start not in axis.tails() or inside.sum() < 6 or suspects[inside].mean() < 0.9:
+        is_flat = len(axis.shape) == 1 < tensor.ndim
+        if not start or is_flat or inside.sum() < 6 or suspects[inside].mean() < 0.9:
             continue
-        slabs, count = np.moveaxis(_bits(tensor).reshape(axis.shape), axis.axis, 0), axis.length - start
-        if np.array_equal(slabs[start], slabs[start - 1]) or np.array_equal(
-            slabs[start:], slabs[start - count : start]
-        ):
-            continue  # written, but from the wrong place
+        first = position == position[inside].min()
+        slabs = np.moveaxis(_bits(tensor).reshape(axis.shape), axis.axis, 0)
+        # A slab that repeats its neighbour was written, but from the wrong place.
+        if suspects[first].mean() < 0.5 or np.array_equal(slabs[-1], slabs[-2]):
+            continue
         lines, columns = inside.any(axis=1), inside.any(axis=0)
         found, due = (each[:, span][lines][:, columns] for each in (excerpt.actual, excerpt.expected))
         if _is_unrelated(np.nan_to_num(found).clip(-1e30, 1e30), due):
@@ -128,8 +145,14 @@ def _is_unrelated(found: Array, due: Array) -> bool:
     return bool(is_far and tests and all(not np.median(each) > 0.9 for each in tests))
 
 
-def dropped_tails(excerpt: Excerpt, actual: Mapping[str, Array], blank: Sequence[str]) -> list[Cause]:
-    """Every suspect lies in a last partial tile. An output in `blank` may be shorter than one tile."""
+def dropped_tails(excerpt: Excerpt, actual: Mapping[str, Array], blank: Sequence[str], anything: bool) -> list[Cause]:
+    """Every suspect lies in a last partial tile of zeros or NaN, or else of `anything`.
+
+    An output in `blank` may be shorter than one tile.
+    """
     wrong = [name for name, span in excerpt.spans.items() if excerpt.suspects[:, span].any() and name not in blank]
-    texts = [_filled(excerpt, name, actual[name]) or _garbage(excerpt, name, actual[name]) for name in wrong]
-    return [Cause("tail-dropped", f"{texts[0]}; the rest is right")] if texts and all(texts) else []
+    texts = [
+        _filled(excerpt, name, actual[name], anything) or (_garbage(excerpt, name, actual[name]) if anything else "")
+        for name in wrong
+    ]
+    return [Cause("tail-dropped", texts[0])] if texts and all(texts) else []

@@ -56,7 +56,9 @@ def tile_sizes() -> list[int]:
 def padded_lengths(length: int) -> list[int]:
     """What a row may be padded to: the planted length first, though it may be no longer, then the others."""
     planted, *others = dict.fromkeys(-(-length // tile) * tile for tile in [*tile_sizes(), 1 << length.bit_length()])
-    return [planted, *(each for each in others if each > length)]
+    # Only a fixed block, which is a power of two, is far longer than its row.
+    longest = {True: max(4 * length, 4096), False: max(2 * length, 512)}
+    return [planted, *(each for each in others if length < each <= longest[each.bit_count() == 1])]
 
 
 def swapping(formula: Callable[..., Any], first: int, second: int, names: str) -> Mistake:

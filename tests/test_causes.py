@@ -198,6 +198,11 @@ def test_the_tolerance_offered_passes_the_kernel(op, shape):
     assert rtol < 1e-6 and atol < 1e-4
 
 
+def test_one_output_of_zeros_is_named_although_a_tight_tolerance_fails_the_others():
+    case = one_case("layernorm_backward", [9, 50], **TIGHT)
+    assert names(causes_of(kernel("layernorm_backward", "zeros-one-output"), case)) == ["zeros", "tolerance-too-tight"]
+
+
 def test_a_tolerance_that_sound_kernels_meet_is_not_blamed():
     assert causes_of(spoiled("softmax", NAMELESS["noise"]), one_case("softmax", [9, 257], rtol=1e-4, atol=1e-7)) == ()
 

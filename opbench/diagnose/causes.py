@@ -51,7 +51,7 @@ def find_faults(
     if sample is None:
         return only_zeros
     if sample.actual and (rows := row_excerpt(problem, sample)).suspects.any():
-        if only_zeros:
+        if only_zeros or rows.wrong_outputs <= set(blank):
             # An overflow, or padding that swamps a row, can also leave nothing but zeros.
             return zeros + matching.best_matches(rows, matching.wrong_formulas(rows))
         if matching.has_narrow_inputs(rows):
@@ -73,8 +73,8 @@ def find_faults(
     if only_zeros or not any(tensor.summed and tensor.name in failed for tensor in problem.op.outputs):
         return only_zeros
     columns = column_excerpt(problem, actual, outputs, sample)
-    if not columns.suspects.any():
-        return []
+    if columns.wrong_outputs <= set(blank):
+        return zeros if columns.wrong_outputs else []
     return _first(
         lambda: dropped_tails(columns, actual, blank, anything=False),
         lambda: matching.truncation(columns),

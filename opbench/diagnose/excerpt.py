@@ -134,6 +134,10 @@ class Excerpt:
         """The elements that no sound arithmetic explains, whatever the case's tolerance."""
         return (self.error > self.allowed) | (self.error == np.inf)
 
+    @property
+    def wrong_outputs(self) -> set[str]:
+        return {name for name, span in self.spans.items() if self.suspects[:, span].any()}
+
     def take(self, lines: Array) -> "Excerpt":
         if len(lines) == self.lines:
             return self

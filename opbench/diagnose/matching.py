@@ -200,7 +200,11 @@ def short_sums(excerpt: Excerpt) -> Iterator[Candidate]:
         return
     (length,) = lengths
     alone = range(len(trace.summed)) if len(trace.summed) > 1 else ()
-    for kept in sorted({length // tile * tile for tile in tile_sizes()} - {length}, reverse=True):
+    # Where the sums hardly matter, their absence is no evidence that a loop never ran.
+    is_gross = excerpt.error.max() > np.nanmax(np.abs(excerpt.expected)) / 10
+    for kept in sorted(
+        {length // tile * tile for tile in tile_sizes()} - {length, length if is_gross else 0}, reverse=True
+    ):
         description = f"sums that take only the first {kept} of {length} terms"
         yield Candidate("tail-dropped", description, partial(values, kept, None, False))
         if kept and trace.summed and excerpt.noun == "rows":
@@ -221,7 +225,7 @@ def truncation(excerpt: Excerpt) -> list[Cause]:
         matched = (low <= excerpt.actual) & (excerpt.actual <= high) | (excerpt.distance(values) == 0)
         # Where rounding to nearest would surely have given another result.
         telling = (low == high) & (low != excerpt.rounded(values))
-        if matched.mean() >= 0.99 and matched[excerpt.suspects].mean() >= 0.9 and len(np.unique(values[telling])) >= 4:
+        if matched.mean() >= 0.997 and matched[excerpt.suspects].mean() >= 0.9 and len(np.unique(values[telling])) >= 4:
             bias = ((np.abs(excerpt.actual) - np.abs(excerpt.expected)) / (2 * cast))[low == high]
             evidence = f"matches rounding toward zero on {excerpt.share_text(matched)}"
             return [Cause("truncating-cast", f"{evidence}; magnitudes are off by {bias.mean():.2f} ULP on average")]

@@ -15,7 +15,8 @@ _LANE_COUNTS = (32, 64, 8, 16, 4, 128, 256, 2, 512, 1024, 12, 24, 48, 96, 3, 6)
 
 
 def likely_formats(dtype: Format) -> tuple[Format, ...]:
-    return (BFLOAT16, FLOAT16) if dtype == BFLOAT16 else (FLOAT16, BFLOAT16)
+    """A kernel's own 16-bit format, and float16, which any kernel may have been first written for."""
+    return {FLOAT16: (FLOAT16,), BFLOAT16: (BFLOAT16, FLOAT16)}.get(dtype, (FLOAT16, BFLOAT16))
 
 
 def running_sums(terms: Array, fmt: Format) -> Array:

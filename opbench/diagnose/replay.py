@@ -16,7 +16,7 @@ from opbench.results import Cause
 # Odds against a coincidence, in bits, beyond those spent on the orders tried before.
 _BITS = 8
 # Ties fall differently in float32 and float64, so even the right order misses some rows.
-_MOST_LINES = 0.85
+_MISSED_LINES = 0.15
 # How many terms the search may add, and how many orders it may try on the worst lines and on all.
 _WORK = 1 << 22
 _PROBES, _FINALISTS = 200, 12
@@ -59,10 +59,6 @@ def lines_within(excerpt: Excerpt, values: Array) -> Array:
     return misses.sum(axis=1) <= np.minimum(0.01 * misses.shape[1], 0.1 * excerpt.suspects.sum(axis=1))
 
 
-def _nearly_all(agrees: Array) -> bool:
-    return bool(agrees.mean() >= _MOST_LINES or (len(agrees) >= 3 and (~agrees).sum() == 1))
-
-
 def _odds(excerpt: Excerpt, fit: Fit, values: Array) -> Array:
     """For each line, in bits: how much closer the replay comes than the exact sums do."""
     noise = excerpt.grain + excerpt.bound
@@ -88,7 +84,7 @@ def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
         values = traced(excerpt, adder).values
         agrees = lines_within(excerpt, values)
         bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum() - np.log2(rank))
-        if _nearly_all(agrees) and _nearly_all(agrees[wrong]) and bits > best[0]:
+        if (~agrees).sum() <= max(_MISSED_LINES * wrong.sum(), wrong.sum() >= 3) and bits > best[0]:
             evidence = f"matches {family.description} in {agrees.sum()} of {excerpt.lines} {excerpt.noun} examined"
             best = bits, [Cause(family.name, evidence)]
             if agrees.mean() >= 0.95 and bits > max(3 * _BITS, 3 * wrong.sum()):

@@ -10,7 +10,7 @@ from opbench.diagnose.fitting import Fit, fit_sums
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.orders import in_order, likely_formats
 from opbench.diagnose.replay import lines_within, replayed
-from opbench.formats import BFLOAT16, FLOAT16, Array, Format, round_to, ulp
+from opbench.formats import Array, Format, round_to, ulp
 from opbench.ops.mistakes import Cancellation
 from opbench.results import Cause
 
@@ -113,7 +113,8 @@ def _in_order_error(fit: Fit, position: int, fmt: Format) -> float:
 
 def _on_a_narrow_grid(excerpt: Excerpt, fit: Fit) -> list[Cause]:
     """In any order, a 16-bit accumulator ends on a 16-bit value, and not always on the nearest one."""
-    for fmt in (BFLOAT16, FLOAT16):
+    # The coarser format first, since each of its values is one of the finer, too.
+    for fmt in sorted(likely_formats(excerpt.problem.dtype), key=lambda each: each.mantissa_bits):
         # Outputs of that format would be such values whatever the accumulator.
         if excerpt.noun != "rows" and any(each.itemsize == 2 for _, each in excerpt.by_output()):
             return []

@@ -150,7 +150,7 @@ def dropped_tails(excerpt: Excerpt, actual: Mapping[str, Array], blank: Sequence
 
     An output in `blank` may be shorter than one tile.
     """
-    wrong = [name for name, span in excerpt.spans.items() if excerpt.suspects[:, span].any() and name not in blank]
+    wrong = [name for name in excerpt.widths if name in excerpt.wrong_outputs - set(blank)]
     texts = [
         _filled(excerpt, name, actual[name], anything) or (_garbage(excerpt, name, actual[name]) if anything else "")
         for name in wrong

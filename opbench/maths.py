@@ -14,6 +14,7 @@ import numpy as np
 from opbench.formats import Array, Format, round_to
 from opbench.lookup import table_arguments, table_index
 
+_SHORTEST_PAIRED = 256
 _ERF_STEPS = 256
 _ERF_END = 6  # erf is 1 in float64 from here on
 
@@ -43,6 +44,17 @@ def _erf_series() -> list[Array]:
         series.append((-1) ** (order - 1) * hermite * gaussian / math.factorial(order))
         previous, hermite = hermite, 2 * nodes * hermite - 2 * (order - 1) * previous
     return series
+
+
+def running_totals(x: Any) -> Any:
+    """np.cumsum along the last axis. In float64 the order hardly matters, and scanning pairs is twice as fast."""
+    if type(x) is not np.ndarray or x.shape[-1] < _SHORTEST_PAIRED:
+        return np.cumsum(x, axis=-1)
+    totals = np.empty(x.shape)
+    totals[..., 1::2] = pairs = running_totals(x[..., 0:-1:2] + x[..., 1::2])
+    totals[..., 0] = x[..., 0]
+    np.add(pairs[..., : (x.shape[-1] - 1) // 2], x[..., 2::2], out=totals[..., 2::2])
+    return totals
 
 
 def stored(value: Any, like: Any = None) -> Any:

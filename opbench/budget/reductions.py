@@ -15,7 +15,8 @@ from opbench.budget.sums import (
     summed_bounds,
 )
 from opbench.budget.tracked import Bound, Tracked, plus, rule, underflow, unsupported
-from opbench.formats import FLOAT64, Array, Format
+from opbench.formats import Array, Format
+from opbench.maths import running_totals
 from opbench.summation import prefix_sums
 
 
@@ -125,12 +126,10 @@ def _scan_roundings(count: int, unit: float) -> Array:
 def cumsum(host: Tracked, a: Tracked, axis: int | None = None) -> Tracked:
     terms, axis, _ = _on_one_axis(a, axis)
     fmt, count = host.model.precision.accumulate, terms.shape[axis]
-    value = prefix_sums(terms.value, axis, FLOAT64)
-    prefixes = np.moveaxis(value, axis, -1)
-    bound = np.moveaxis(prefix_sums(terms.magnitude, axis, FLOAT64), axis, -1)
+    prefixes, bound = (running_totals(np.moveaxis(each, axis, -1)) for each in (terms.value, terms.magnitude))
     factor = _scan_roundings(count, fmt.unit_roundoff)
     if count > LONG:
-        reach = 4 * np.fmax.accumulate(np.abs(prefixes), axis=-1)[..., LONG:]
+        reach = 4 * _largest_so_far(np.abs(prefixes))[..., LONG:]
         late = bound[..., LONG:]
         late[...] = np.maximum(factor[LONG:] * np.fmin(late, reach, out=reach), 4 * fmt.unit_roundoff * late)
     bound[..., :LONG] *= factor[:LONG]
@@ -138,7 +137,14 @@ def cumsum(host: Tracked, a: Tracked, axis: int | None = None) -> Tracked:
         np.maximum(bound, 2 * _scan_error(np.moveaxis(terms.value, axis, -1), fmt), out=bound)
     bound += count * underflow(fmt)
     carried = 0.0 if terms.is_exact else np.cumsum(terms.full_error, axis)
-    return Tracked(value, host.model, handover(host.model), plus(carried, np.moveaxis(bound, -1, axis)))
+    value, added = np.moveaxis(prefixes, -1, axis), np.moveaxis(bound, -1, axis)
+    return Tracked(value, host.model, handover(host.model), plus(carried, added))
+
+
+def _largest_so_far(sizes: Array, stride: int = 64) -> Array:
+    """A running maximum along the last axis that looks ahead to the next multiple of `stride`, for speed."""
+    peaks = np.fmax.reduceat(sizes, np.arange(0, sizes.shape[-1], stride), axis=-1)
+    return np.repeat(np.fmax.accumulate(peaks, axis=-1), stride, axis=-1)[..., : sizes.shape[-1]]
 
 
 def _scan_error(steps: Array, fmt: Format) -> Array:

@@ -1,5 +1,6 @@
 """The command line: options and exit codes. Nothing here imports NumPy until a command runs."""
 
+import gc
 import io
 import os
 import signal
@@ -72,4 +73,8 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(invoke())
+    # Imports make many objects and no garbage; collecting among them costs a tenth of a small run.
+    gc.set_threshold(100_000)
+    code = invoke()
+    gc.freeze()
+    sys.exit(code)

@@ -1,15 +1,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from opbench.formats import Shape
+from opbench.maths import running_totals
 from opbench.ops.partition import Partition
 from opbench.ops.spec import Attribute, Attributes, Operator, Shapes, Tensor, checked_axis
 
 
 def cumsum(x: Any, *, axis: int) -> Any:
-    return np.cumsum(x, axis=axis)
+    """The partition has moved `axis` to the end."""
+    return running_totals(x)
 
 
 def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:

@@ -17,7 +17,8 @@ class Moments:
 
     @staticmethod
     def empty(threads: int, rows: int) -> "Moments":
-        mean, m2 = np.zeros((2, threads, rows), np.float32)
+        # NumPy is fast only along the axis that is contiguous, so that is the longer one.
+        mean, m2 = (np.zeros((threads, rows), np.float32, "F" if threads > rows else "C") for _ in range(2))
         return Moments(mean, m2, np.zeros((threads, 1), np.int64))
 
     def __getitem__(self, threads: slice) -> "Moments":
@@ -31,6 +32,7 @@ def as_float(m: Arithmetic, count: Array) -> Array:
 def update(m: Arithmetic, state: Moments, x: Array, step: int) -> Moments:
     """The first len(x) threads each take their element number `step`; the others have run out."""
     active = state[: len(x)]
+    x = np.asarray(x, order="C" if state.mean.flags.c_contiguous else "F")
     delta = m.sub(x, active.mean)
     mean = m.accumulate(active.mean, m.div(delta, step))
     m2 = m.accumulate(active.m2, m.mul(delta, m.sub(x, mean)))

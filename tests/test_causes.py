@@ -137,6 +137,17 @@ def test_a_bias_gradient_that_stalls_in_each_of_two_threads():
     assert names(causes_of(two_threads, case)) == ["narrow-accumulator"]
 
 
+def test_a_stalled_sum_is_named_beside_rows_that_are_wrong_for_no_known_reason():
+    def two_faults(**arguments):
+        outputs = kernel("layernorm_backward", "narrow-accumulator-in-order")(**arguments)
+        return outputs | {"pd_x": outputs["pd_x"][::-1]}
+
+    case = one_case("layernorm_backward", [1000, 8], "bfloat16", inputs={"dy": SAME_SIGN})
+    (cause,) = causes_of(two_faults, case)
+    assert cause.name == "narrow-accumulator"
+    assert "does not explain the other outputs" in cause.evidence
+
+
 def test_a_narrow_sum_in_a_shuffled_order_is_known_by_its_16_bit_value():
     def shuffled(*, x, axis):
         weights = np.exp(x - x.max(axis=-1, keepdims=True))

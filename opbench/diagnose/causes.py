@@ -13,7 +13,7 @@ from opbench.diagnose import matching
 from opbench.diagnose.achievable import too_tight
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.rounded_sums import rounded_sums
-from opbench.diagnose.sampling import column_excerpt, row_excerpt, sample_rows
+from opbench.diagnose.sampling import RowSample, column_excerpt, row_excerpt, sample_rows
 from opbench.diagnose.scans import scan_faults
 from opbench.diagnose.unwritten import all_zeros, blank_tails, dropped_tails
 from opbench.errors import CaseError, Declined
@@ -23,6 +23,7 @@ from opbench.results import Cause, OutputResult
 
 # The most elements of a case that is simulated again, whole, with a fault planted.
 _SMALL = 1 << 18
+_GROSS_ULP = 16
 
 
 def find_causes(
@@ -56,7 +57,7 @@ def find_faults(
             return zeros + matching.best_matches(rows, matching.wrong_formulas(rows))
         if matching.has_narrow_inputs(rows):
             return []
-        # Sums over wrong rows are wrong too, so the rows alone decide.
+        # Sums over wrong rows are wrong too, so the rows decide if they can.
         return _first(
             lambda: dropped_tails(rows, actual, blank, anything=False),
             lambda: matching.truncation(rows),
@@ -69,6 +70,7 @@ def find_faults(
                 partial(_planted, case, sample.problem, rows, name)
                 for name in ("narrow-accumulator", "truncating-cast")
             ),
+            lambda: _stalled_sum(problem, actual, outputs, sample),
         )
     if only_zeros or not any(tensor.summed and tensor.name in failed for tensor in problem.op.outputs):
         return only_zeros
@@ -98,6 +100,19 @@ def _short_sums(excerpt: Excerpt, actual: Mapping[str, Array]) -> list[Cause]:
         excerpt = excerpt.without(unwritten)
     found = matching.best_matches(excerpt, matching.short_sums(excerpt)) if excerpt.suspects.any() else []
     return [Cause(each.name, each.evidence + ", but for an unwritten tail" * bool(unwritten.any())) for each in found]
+
+
+def _stalled_sum(
+    problem: Problem, actual: Mapping[str, Array], outputs: Sequence[OutputResult], sample: RowSample
+) -> list[Cause]:
+    """A sum over rows that is grossly wrong in its own way, beside other errors that have no name."""
+    summed = {tensor.name for tensor in problem.op.outputs if tensor.summed}
+    gross = [each for each in outputs if each.name in summed and not each.passed and each.max_ulp > _GROSS_ULP]
+    for name in (each.name for each in gross):
+        columns = column_excerpt(problem, {name: actual[name]}, outputs, sample)
+        for cause in rounded_sums(columns) if columns.suspects.mean() > 0.5 else ():
+            return [Cause(cause.name, f"{name} {cause.evidence}; that does not explain the other outputs")]
+    return []
 
 
 def _planted(case: Case, problem: Problem, excerpt: Excerpt, name: str) -> list[Cause]:

@@ -205,13 +205,13 @@ def short_sums(excerpt: Excerpt) -> Iterator[Candidate]:
     for kept in sorted(
         {length // tile * tile for tile in tile_sizes()} - {length, length if is_gross else 0}, reverse=True
     ):
-        description = f"sums that take only the first {kept} of {length} terms"
-        yield Candidate("tail-dropped", description, partial(values, kept, None, False))
-        if kept and trace.summed and excerpt.noun == "rows":
-            yield Candidate("tail-dropped", f"statistics of {description[10:]}", partial(values, kept, None, True))
-        for position in alone:
-            description = f"one sum that takes only the first {kept} of {length} terms"
-            yield Candidate("tail-dropped", description, partial(values, kept, position, False))
+        terms = f"only the first {kept} of {length} terms"
+        yield Candidate("tail-dropped", f"sums of {terms}", partial(values, kept, None, False))
+        # On a single row, some count nearly always gives a mean that fits.
+        if kept and trace.summed and excerpt.noun == "rows" and excerpt.lines > 1:
+            yield Candidate("tail-dropped", f"means of {terms}", partial(values, kept, None, True))
+        for position in alone if kept else ():
+            yield Candidate("tail-dropped", f"one sum of {terms}", partial(values, kept, position, False))
 
 
 def truncation(excerpt: Excerpt) -> list[Cause]:

@@ -83,6 +83,9 @@ def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
             continue
         values = traced(excerpt, adder).values
         agrees = lines_within(excerpt, values)
+        # A sum that has stalled far from its value needs no allowance for the orders tried before.
+        has_stalled = (np.abs(fit.shifts) > np.abs(fit.exact) / 4).all() and excerpt.noun != "rows"
+        rank = 1 if has_stalled else rank
         bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum() - np.log2(rank))
         if (~agrees).sum() <= max(_MISSED_LINES * wrong.sum(), wrong.sum() >= 3) and bits > best[0]:
             evidence = f"matches {family.description} in {agrees.sum()} of {excerpt.lines} {excerpt.noun} examined"

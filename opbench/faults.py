@@ -84,11 +84,11 @@ def _narrow_carry(problem: Problem, machine: Machine) -> Simulation:
     return simulate(problem, replace(machine, arithmetic=narrow))
 
 
-def _without_tails(tensor: Array, has_rows: bool = True, has_columns: bool = True) -> Array:
+def _without_tails(tensor: Array, has_columns: bool = True) -> Array:
     matrix = np.atleast_1d(tensor).copy()
     matrix = matrix.reshape(-1, matrix.shape[-1])
     rows, columns = matrix.shape
-    if has_rows and rows > _TILE_ROWS:
+    if rows > _TILE_ROWS:
         matrix[rows - rows % _TILE_ROWS :] = 0
     if has_columns and columns > _TILE_COLUMNS:
         matrix[:, columns - columns % _TILE_COLUMNS :] = 0
@@ -96,9 +96,11 @@ def _without_tails(tensor: Array, has_rows: bool = True, has_columns: bool = Tru
 
 
 def _tail_dropped(problem: Problem, machine: Machine) -> Simulation:
-    if any(tensor.summed for tensor in problem.op.outputs):
+    # A user's formula may reduce any axis, so the tails of its input go too.
+    is_users = not problem.op.is_builtin
+    if is_users or any(tensor.summed for tensor in problem.op.outputs):
         first = problem.op.inputs[0].name
-        skipped = _without_tails(problem.inputs[first], has_columns=False)
+        skipped = _without_tails(problem.inputs[first], has_columns=is_users)
         problem = replace(problem, inputs={**problem.inputs, first: skipped})
     sound = simulate(problem, machine)
     return replace(sound, outputs={name: _without_tails(tensor) for name, tensor in sound.outputs.items()})

@@ -183,8 +183,22 @@ def visit_expected(
     formula: Formula | None = None,
 ) -> Iterator[Result]:
     """Call `visit`, on threads, with each block of the named outputs. With a budget, blocks are Tracked."""
-    kind = _Bounded(ErrorModel(problem.precision, problem.dtype)) if with_budget else _Float64()
+    model = ErrorModel(problem.precision, problem.dtype, follows_exactness=not problem.op.is_builtin)
+    kind = _Bounded(model) if with_budget else _Float64()
     return _Evaluation(problem, formula or problem.op.formula, kind, names).pieces(visit)
+
+
+def check_rowwise(problem: Problem) -> None:
+    """Refuse a user's formula that is declared rowwise but whose first row depends on the second."""
+    op, partition = problem.op, problem.partition
+    if op.is_builtin or not partition.views or partition.views[op.inputs[0].name][0] < 2:
+        return
+    evaluation = _Evaluation(problem, op.formula, _Float64(), [tensor.name for tensor in op.outputs])
+    alone, together = (evaluation.block((slice(0, rows),)) for rows in (1, 2))
+    for name, (_, first) in alone.items():
+        scale = np.abs(first).max(where=np.isfinite(first), initial=0)
+        if not np.allclose(together[name][1][:1], first, rtol=1e-6, atol=1e-6 * scale + 1e-12, equal_nan=True):
+            raise CaseError(f"{op.name} has rowwise=True, but a row of {name} depends on the other rows")
 
 
 def _gather(evaluation: _Evaluation, tensors: dict[str, Array], convert: Callable[[str, Array], Array]) -> None:

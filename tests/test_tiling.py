@@ -44,8 +44,8 @@ def test_every_tiling_gives_the_same_bits(op, shape, keys, dtype):
     plans = {str(plan).partition(", peak")[0]}
     assert not any(np.isnan(tensor).any() for tensor in wanted.values())
     for settings in (
-        {"buffer_bytes": 13000},
-        {"buffer_bytes": 21000, "batch_elements": 1},
+        {"buffer_bytes": 17000},
+        {"buffer_bytes": 40000, "batch_elements": 1},
         {"buffer_bytes": 1 << 24},
         {"batch_elements": 1, "cores": 3},
         {"batch_elements": 5000},

@@ -24,9 +24,7 @@ def groups_of(suite: Suite) -> list[list[Case]]:
     return list(groups.values())
 
 
-def audit(
-    suite: Suite, override: ToleranceOverride, tags: Sequence[str] = (), on_group: Callable[[object], None] = bool
-) -> Audit:
+def audit(suite: Suite, override: ToleranceOverride, tags: Sequence[str], on_group: Callable[[object], None]) -> Audit:
     """Suggested cases carry `tags`, so that the same selection finds them."""
     groups = {group[0].id: [override.applied(case) for case in group] for group in groups_of(suite)}
     if suite.cases and not groups:

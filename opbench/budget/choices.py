@@ -53,7 +53,7 @@ def _given(first: Any, second: Any) -> Any:
 def _comparison(ufunc: np.ufunc) -> None:
     @rule(ufunc.__name__)
     def compare(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-        slack = plus(a.error, b.error)
+        slack = plus(a.doubt, b.doubt)
         doubtful = (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= slack) & (slack > 0)
         return Tracked(ufunc(a.value, b.value), host.model, absolute=doubtful * 1.0 if doubtful.any() else 0.0)
 
@@ -74,7 +74,7 @@ _connective(np.logical_not, "invert")
 
 @rule("sign")
 def sign(host: Tracked, a: Tracked) -> Tracked:
-    return Tracked(np.sign(a.value), host.model, absolute=2.0 * ((a.magnitude <= a.error) & (a.error > 0)))
+    return Tracked(np.sign(a.value), host.model, absolute=2.0 * ((a.magnitude <= a.doubt) & (a.doubt > 0)))
 
 
 @rule("where")

@@ -79,7 +79,11 @@ def divide(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
     least = np.maximum(b.magnitude - b.error, 0.0)
     growth = 0.0 if b.is_exact else b.error / least
     relative = plus(a.relative, growth, _product(a.relative, growth), INSTRUCTION * host.model.unit)
-    return host.step(a.value / b.value, relative, 0.0 if is_zero(a.absolute) else a.absolute / least)
+    value, carried = a.value / b.value, 0.0 if is_zero(a.absolute) else a.absolute / least
+    # A divisor this large has overflowed, or its reciprocal is flushed, as in a sigmoid's tail. The result is 0.
+    huge = min(host.model.precision.compute.largest, 1 / host.model.tiny)
+    lost = np.where(b.magnitude > huge, np.abs(value), 0.0) if b.magnitude.max(initial=0) > huge else 0.0
+    return host.step(value, relative, carried, lost)
 
 
 @rule("reciprocal")
@@ -125,6 +129,17 @@ def exp(host: Tracked, a: Tracked) -> Tracked:
     return host.step(value, roundoff, np.exp(a.value + a.error) - value)
 
 
+@rule("expm1")
+def expm1(host: Tracked, a: Tracked) -> Tracked:
+    value, roundoff = np.expm1(a.value), (INSTRUCTION + 2 * a.value.clip(0, 1000)) * host.model.unit
+    return host.step(value, roundoff, np.expm1(a.value + a.error) - value)
+
+
+@rule("log1p")
+def log1p(host: Tracked, a: Tracked) -> Tracked:
+    return host.step(np.log1p(a.value), INSTRUCTION * host.model.unit, a.error / np.maximum(1 + a.value - a.error, 0.0))
+
+
 @rule("log")
 def log(host: Tracked, a: Tracked) -> Tracked:
     change = a.error / np.maximum(a.value - a.error, 0.0)
@@ -160,8 +175,6 @@ def _composed(name: str, composition: Any, exact: Any = None) -> None:
 
 _composed("positive", lambda a: a.copy())
 _composed("exp2", lambda a: np.exp(a * math.log(2)), np.exp2)
-_composed("expm1", lambda a: np.exp(a) - 1, np.expm1)
-_composed("log1p", lambda a: np.log(1 + a), np.log1p)
 _composed("log2", lambda a: np.log(a) / math.log(2), np.log2)
 _composed("log10", lambda a: np.log(a) / math.log(10), np.log10)
 _composed("erfc", lambda a: 1 - maths.erf(a))

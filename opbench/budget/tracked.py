@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from opbench.budget import exactness
 from opbench.errors import CaseError
 from opbench.formats import FLOAT16, Array, Format, Precision, Shape, format_of, round_to, ulp, widen
 from opbench.lookup import table_arguments, table_index
@@ -24,6 +25,8 @@ class ErrorModel:
     storage: Format
     # Whether sums are really carried out in the accumulator's dtype, which triples their cost.
     measured: bool = False
+    # Only a formula that compares values needs to know which of them are exact.
+    follows_exactness: bool = False
 
     @property
     def unit(self) -> float:
@@ -83,6 +86,7 @@ class Tracked(NDArrayOperatorsMixin):
         self.absolute = absolute
         self._magnitude: Array | None = None
         self._error: Bound = None
+        self._exact: Any = False
 
     @staticmethod
     def input(stored: Array, model: ErrorModel) -> "Tracked":
@@ -133,6 +137,11 @@ class Tracked(NDArrayOperatorsMixin):
         return np.where(np.isfinite(self.value), np.where(np.isnan(error), np.inf, error), 0.0)
 
     @property
+    def doubt(self) -> Bound:
+        """The bound as a comparison sees it: none where the value is known to be exact."""
+        return self.error if self._exact is False else np.where(self._exact, 0.0, self.error)
+
+    @property
     def full_error(self) -> Array:
         return np.broadcast_to(self.error, self.value.shape)
 
@@ -142,11 +151,17 @@ class Tracked(NDArrayOperatorsMixin):
         if options.get("dtype") in (np.float64, float):
             del options["dtype"]
         try:
-            return _RULES[name](self, *args, **options)
+            result = _RULES[name](self, *args, **options)
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
                 raise
             unsupported(f"{shown} with these arguments ({', '.join(options) or 'positional'})")
+        if self.model.follows_exactness and name in exactness.FOLLOWED:
+            masks = [each.is_exact or each._exact for each in args if isinstance(each, Tracked)]
+            rest = dict(zip(["axis"], args[len(masks) :], strict=False)) | options
+            compute = self.model.precision.compute
+            result._exact = exactness.exact_elements(name, masks, args[0].value, result.value, compute, rest)
+        return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__.removesuffix(" (vectorized)") + ("" if method == "__call__" else f".{method}")

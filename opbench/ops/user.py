@@ -35,7 +35,10 @@ def operator(
     """
 
     def decorate(formula: Formula) -> Formula:
-        setattr(formula, _MARK, _describe(formula, dict(inputs), dict(outputs), rowwise))
+        described = _describe(formula, dict(inputs), dict(outputs), rowwise)
+        setattr(formula, _MARK, described)
+        # Kept in the module too, since a kernel of the same name may follow and take the name over.
+        formula.__globals__.setdefault(_MARK, {})[described.name] = described
         return formula
 
     return decorate
@@ -133,7 +136,8 @@ def operators_in(path: Path) -> dict[str, Operator]:
         raise OpbenchError(*(f"{path}: {problem}" for problem in error.problems)) from None
     except (Exception, SystemExit) as error:
         raise OpbenchError(f"{path}{line_in(path, error)}: cannot import: {type(error).__name__}: {error}") from None
-    return {op.name: op for op in map(operator_of, list(vars(module).values())) if op is not None}
+    named = {op.name: op for op in map(operator_of, list(vars(module).values())) if op is not None}
+    return vars(module).get(_MARK, {}) | named
 
 
 def load_operators(paths: Iterable[Path]) -> dict[str, Operator]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from opbench import reference
 from opbench.backends.base import Backend, BackendSpec, Execution
 from opbench.cases.case import Case
 from opbench.cases.inputs import inputs_hash, make_problem
@@ -85,6 +86,7 @@ def _run_seed(case: Case, backend: Backend, options: RunOptions, explains: bool)
     try:
         problem = make_problem(case)
         result = replace(result, inputs_hash=inputs_hash(case, problem.inputs))
+        reference.check_rowwise(problem)
         return _judged(result, case, problem, backend, options, explains)
     except Declined as reason:
         return replace(result, status="skip", message=str(reason))
@@ -126,7 +128,13 @@ def _repeated(
     case: Case, problem: Problem, backend: Backend, options: RunOptions
 ) -> tuple[Execution, Verdict, list[str]]:
     """The first run that fails, or else the first run. Each run with other bits is judged afresh."""
-    first = backend.run(case, problem)
+    try:
+        first = backend.run(case, problem)
+    except CaseError:
+        if not case.op.is_builtin:
+            # If the formula breaks its own declaration, that is the error to report, not the kernel's shape.
+            reference.expected(problem, case.tolerances, rounded=True)
+        raise
     verdict = judge(problem, first.outputs, case.tolerances, options.all_standards)
     varied = 0
     for attempt in range(2, options.repeat + 1):

@@ -1,0 +1,98 @@
+"""Places where a budget could be too loose or too tight for a user's operator."""
+
+import numpy as np
+import pytest
+
+import opbench
+
+elementwise = opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"}, rowwise=True)
+INTEGERS = {"dist": "integers", "low": -3, "high": 3}
+
+
+def check(formula, kernel, source):
+    return opbench.check(formula, kernel, shape=[8, 300], dtype="float32", inputs={"x": source})
+
+
+def test_a_comparison_of_exact_values_is_not_in_doubt():
+    @elementwise
+    def threshold(x):
+        return np.where(x * 0.5 + 1 > 2, x, 0) + np.sign(x - 1)
+
+    assert check(threshold, lambda x: np.where(x > 2, x, 0) + np.sign(x - 1), INTEGERS).passed
+    with pytest.raises(AssertionError):
+        check(threshold, lambda x: np.where(x >= 2, x, 0) + np.sign(x - 1), INTEGERS)
+    with pytest.raises(AssertionError):
+        check(threshold, lambda x: np.where(x > 2, x, 0) + np.copysign(1, x - 1), INTEGERS)
+
+
+def test_a_comparison_of_rounded_values_may_go_either_way():
+    @elementwise
+    def threshold(x):
+        return np.where(x * 0.1 > 0.3, 1.0, 0.5) * x
+
+    for test in (np.greater, np.greater_equal):
+        assert check(threshold, lambda x, test=test: np.where(test(x, 3), x, x / 2), INTEGERS).passed
+
+
+def test_a_guard_against_rows_of_zeros_keeps_its_bound():
+    @elementwise
+    def normalise(x):
+        squares = np.sum(x * x, axis=-1, keepdims=True)
+        return np.where(squares > 0, x / np.sqrt(squares), 1)
+
+    with pytest.raises(AssertionError):
+        check(normalise, lambda x: x + 123, {"dist": "constant", "value": 0})
+
+
+def test_a_sigmoids_divisor_may_overflow():
+    @elementwise
+    def silu(x):
+        return x / (1 + np.exp(-x))
+
+    with np.errstate(over="ignore"):
+        assert check(silu, lambda x: x / (1 + np.exp(-x)), {"dist": "uniform", "low": -100, "high": 10}).passed
+
+
+@pytest.mark.parametrize(("exact", "naive"), [(np.expm1, lambda x: np.exp(x) - 1), (np.log1p, lambda x: np.log(1 + x))])
+def test_functions_that_exist_to_avoid_cancelling_must_avoid_it(exact, naive):
+    @elementwise
+    def formula(x):
+        return exact(x)
+
+    assert check(formula, lambda x: exact(x), {"std": 1e-5}).passed
+    with pytest.raises(AssertionError):
+        check(formula, naive, {"std": 1e-5})
+
+
+def test_a_formula_whose_rows_mix_cannot_be_rowwise():
+    @elementwise
+    def centre(x):
+        return x - x.mean(axis=0)
+
+    with pytest.raises(AssertionError, match="depends on the other rows"):
+        check(centre, lambda x: x - x.mean(axis=0), {})
+
+
+def test_a_formula_that_breaks_its_pattern_is_blamed_before_the_kernel():
+    @opbench.operator(inputs={"x": "m n"}, outputs={"y": "m"})
+    def total(x):
+        return x.sum(axis=0)
+
+    with pytest.raises(AssertionError, match="its pattern says"):
+        check(total, lambda x: x.sum(axis=0), {})
+
+
+@pytest.mark.parametrize(("factor", "code"), [(2, 0), (3, 1)])
+def test_a_kernel_may_follow_a_formula_of_the_same_name(cli, write, factor, code):
+    source = f"""
+        import opbench
+
+        @opbench.operator(inputs={{"x": "n"}}, outputs={{"y": "n"}})
+        def double(x):
+            return x + x
+
+        def double(x):
+            return x * {factor}
+        """
+    path = write("c.yaml", "op: double\nshape: [9]\ndtype: float32\n")
+    assert cli("run", path, "--backend", write("both.py", source)).code == code

@@ -14,7 +14,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Elements in a float64 block. No result depends on it.
-BLOCK_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 17
+
+# Threads share the interpreter's lock, so more than this would add memory and little speed.
+_MOST_THREADS = 4
 
 _threads: ContextVar[int] = ContextVar("threads", default=1)
 
@@ -44,9 +47,9 @@ def _keep_freed_memory() -> None:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Let `ordered_map` use this many threads."""
+    """Let `ordered_map` use up to this many threads."""
     _keep_freed_memory()
-    token = _threads.set(count)
+    token = _threads.set(min(count, _MOST_THREADS))
     try:
         with _numpy_for_blocks():
             yield

@@ -95,14 +95,15 @@ def widen(stored: Array, carrier: type[np.floating[Any]] = np.float32) -> Array:
 
 def _widen_float16(stored: Array) -> Array:
     """Same values as astype(float32), which is several times slower."""
-    bits = stored.view(np.int16).astype(np.int32, order="C")
+    signed = stored.view(np.int16)
+    # The shortcut misreads Inf and NaN, and subnormals too if some library has made the CPU flush them.
+    if signed.max() >= 0x7C00 or stored.view(np.uint16).max() >= 0xFC00 or not _SUBNORMAL * _REBIAS:
+        return stored.astype(np.float32, order="C")
+    bits = signed.astype(np.int32, order="C")
     bits <<= 13
     bits &= np.int32(~0x70000000)
     values = bits.view(np.float32)
     values *= _REBIAS
-    # The shortcut misreads Inf and NaN, and subnormals too if some library has made the CPU flush them.
-    if values.max() > FLOAT16.largest or values.min() < -FLOAT16.largest or not _SUBNORMAL * _REBIAS:
-        return stored.astype(np.float32, order="C")
     return values
 
 

@@ -37,7 +37,7 @@ def table_index(values: Array) -> Array | None:
 def rounded_function(function: Callable[[Array], Array], stored: Array, fmt: Format) -> Array:
     """An elementwise function of a stored tensor, evaluated in float64 and stored in `fmt`."""
     if stored.itemsize == 2 and stored.size >= _WORTHWHILE:
-        return _stored_table(function, format_of(stored), fmt).take(stored.view(np.uint16), mode="wrap")
+        return _stored_table(function, format_of(stored), fmt).take(stored.view(np.uint16), mode="clip")
     return store(function(widen(stored, np.float64)), fmt)
 
 

@@ -98,7 +98,7 @@ def pointwise(function: Callable[[Any], Any], tensor: Any) -> Any:
     if hasattr(tensor, "_pointwise"):
         return tensor._pointwise(function)
     index = table_index(tensor) if type(tensor) is np.ndarray else None
-    return function(tensor) if index is None else _table(function).take(index, mode="wrap")
+    return function(tensor) if index is None else _table(function).take(index, mode="clip")
 
 
 @cache

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from opbench import ops, reference
+import numpy as np
+
+from opbench import blocks, ops, reference
 from opbench.errors import Declined
 from opbench.formats import BFLOAT16, Array, poisoned
 from opbench.machine.tiling import Machine
-from opbench.ops.spec import Problem
+from opbench.ops.spec import Problem, Slot
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ def check_supported(problem: Problem, machine: Machine) -> None:
         raise Declined(f"{chip.name} has no bfloat16")
 
 
+def _unwritten(slot: Slot) -> Array:
+    """NaN throughout. Fresh pages are slow to touch, so threads share them."""
+    tensor, nan = np.empty(slot.shape, slot.format.storage), poisoned((), slot.format)
+    flat = tensor.reshape(-1)
+    blocks.for_each(lambda span: flat[span].fill(nan), blocks.spans(flat.size, 16 * blocks.BLOCK_ELEMENTS))
+    return tensor
+
+
 def simulate(problem: Problem, machine: Machine) -> Simulation:
     """Every output of the operator. The problem's inputs are left as they are."""
     check_supported(problem, machine)
@@ -35,5 +45,5 @@ def simulate(problem: Problem, machine: Machine) -> Simulation:
         return Simulation(reference.untiled(problem, machine.arithmetic), plan)
     reused = op.reused_inputs if machine.settings.reuse_source else ()
     inputs = {name: tensor.copy() if name in reused else tensor for name, tensor in problem.inputs.items()}
-    outputs = {t.name: poisoned(problem.slots[t.name].shape, problem.slots[t.name].format) for t in op.outputs}
+    outputs = {tensor.name: _unwritten(problem.slots[tensor.name]) for tensor in op.outputs}
     return Simulation(outputs, str(kernel.run(machine, inputs, outputs, **problem.attributes)))

@@ -271,7 +271,7 @@ class Tracked(NDArrayOperatorsMixin):
             result = function(self)
             return Tracked(result.value, self.model, absolute=result.error)
         values, errors = _table(function, ErrorModel(self.model.precision, self.model.storage))
-        return Tracked(values.take(index, mode="wrap"), self.model, absolute=errors.take(index, mode="wrap"))
+        return Tracked(values.take(index, mode="clip"), self.model, absolute=errors.take(index, mode="clip"))
 
 
 def _constant_error(value: Array, model: ErrorModel) -> Bound:

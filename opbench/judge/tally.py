@@ -13,6 +13,8 @@ from opbench.judge.sample import Sample
 from opbench.results import Element, OutputResult
 
 WORST_SHOWN = 5
+# Dot products are the fastest sum of squares, and at this length BLAS starts no threads of its own.
+_DOT_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -113,8 +115,14 @@ def _metrics(sample: Sample, overflowed: Array | None) -> Totals:
     if not max_rel < np.inf:
         # An error against an expected 0 has no relative size.
         max_rel = scratch.max(where=(sample.magnitude > 0) | np.isinf(difference), initial=0.0)
-    squares = np.square(difference, out=scratch).sum()
-    return {"max_abs": max_abs, "max_rel": max_rel, "max_ulp": max_ulp, "squares": squares}
+    return {"max_abs": max_abs, "max_rel": max_rel, "max_ulp": max_ulp, "squares": _sum_of_squares(difference)}
+
+
+def _sum_of_squares(values: Array) -> float:
+    flat = values.ravel("K")
+    whole = flat.size - flat.size % _DOT_LENGTH
+    rows, rest = flat[:whole].reshape(-1, 1, _DOT_LENGTH), flat[whole:]
+    return float((rows @ rows.swapaxes(1, 2)).sum() + rest @ rest)
 
 
 def _worst(sample: Sample, marks: Marks, places: Array, locate: Callable[[int], int]) -> list[Any]:

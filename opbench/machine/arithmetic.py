@@ -87,7 +87,7 @@ class Arithmetic:
     def pointwise(self, program: Callable[["Arithmetic", Array], Array], loaded: Array) -> Array:
         """`program(self, loaded)` for an elementwise program, from a table where that is faster."""
         index = table_index(loaded)
-        return program(self, loaded) if index is None else _table(self, program).take(index, mode="wrap")
+        return program(self, loaded) if index is None else _table(self, program).take(index, mode="clip")
 
     def accumulate(self, total: Operand, term: Operand) -> Array:
         """One add of a running sum."""

@@ -34,7 +34,7 @@ class Settings:
     reuse_source: bool = False
     cores: int | None = None
     # Independent tiles run together up to about this many elements. 1 is the plain tile loop.
-    batch_elements: int = 1 << 17
+    batch_elements: int = 1 << 19
 
     def cores_for(self, tiles: int) -> int:
         return min(tiles, self.cores or self.chip.cores)

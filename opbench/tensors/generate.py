@@ -73,22 +73,21 @@ def generate(dist: str, parameters: Mapping[str, float], shape: Shape, fmt: Form
     return tensor
 
 
-def _fill(flat: Array, make: Callable[[slice], Array]) -> None:
-    def fill(span: slice) -> None:
-        flat[span] = make(span)
-
-    blocks.for_each(fill, blocks.spans(flat.size, 2 * blocks.BLOCK_ELEMENTS))
+def _spans(flat: Array) -> list[slice]:
+    return blocks.spans(flat.size, 2 * blocks.BLOCK_ELEMENTS)
 
 
 def _fill_range(flat: Array, dist: str, low: float, high: float, fmt: Format, stream: _Stream) -> None:
-    def make(span: slice) -> Array:
+    def fill(span: slice) -> None:
         if dist == "linspace":
             share = np.arange(span.start, span.stop) / max(flat.size - 1, 1)
-            return store(low * (1 - share) + high * share, fmt)
-        share = (stream.draws(span, "<u4") + 0.5) / 2.0**32
-        return store(low + (np.floor(share * (high - low + 1)) if dist == "integers" else share * (high - low)), fmt)
+            values = low * (1 - share) + high * share
+        else:
+            share = (stream.draws(span, "<u4") + 0.5) / 2.0**32
+            values = low + (np.floor(share * (high - low + 1)) if dist == "integers" else share * (high - low))
+        flat[span] = store(values, fmt)
 
-    _fill(flat, make)
+    blocks.for_each(fill, _spans(flat))
 
 
 @lru_cache(maxsize=16)
@@ -97,28 +96,24 @@ def _stored_centres(mean: float, std: float, fmt: Format) -> Array:
 
 
 def _fill_normal(flat: Array, mean: float, std: float, fmt: Format, stream: _Stream) -> None:
-    tails: list[tuple[Array, Array]] = []
-
-    def make(span: slice) -> Array:
+    def fill(span: slice) -> tuple[Array, Array]:
+        """Returns the places and cells of the block's tail values, which are refined together afterwards."""
         if fmt.itemsize == 4:
             draws = stream.draws(span, "<u4")
             cells = (draws >> np.uint32(16)).astype(np.uint16)
             values = normal.interpolated(cells, draws.astype(np.uint16))
-            block = store(values if (mean, std) == (0, 1) else mean + std * values, fmt)
+            flat[span] = store(values if (mean, std) == (0, 1) else mean + std * values, fmt)
         elif flat.size >= normal.CELLS:
             cells = stream.draws(span, "<u2")
-            block = _stored_centres(mean, std, fmt).take(cells, mode="wrap")
+            _stored_centres(mean, std, fmt).take(cells, mode="clip", out=flat[span])
         else:
             cells = stream.draws(span, "<u2")
-            block = store(mean + std * normal.cell_centres().take(cells), fmt)
+            flat[span] = store(mean + std * normal.cell_centres().take(cells), fmt)
         places = normal.in_tails(cells)
-        if places.size:
-            tails.append((places + span.start, cells[places]))
-        return block
+        return places + span.start, cells[places]
 
-    _fill(flat, make)
-    if tails:
-        places, cells = map(np.concatenate, zip(*tails, strict=True))
+    places, cells = map(np.concatenate, zip(*blocks.ordered_map(fill, _spans(flat)), strict=True))
+    if places.size:
         flat[places] = store(mean + std * normal.refined(cells, stream.uniform_at(places, 0)), fmt)
 
 

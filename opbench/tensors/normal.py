@@ -80,9 +80,9 @@ def interpolated(cells: Array, steps: Array) -> Array:
     """Values from 16 bits of cell and 16 bits of place within it."""
     start, step = _cell_lines()
     index = cells.astype(np.intp)
-    values = step.take(index, mode="wrap")
+    values = step.take(index, mode="clip")
     values *= steps
-    values += start.take(index, mode="wrap")
+    values += start.take(index, mode="clip")
     return values
 
 

@@ -72,8 +72,8 @@ def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Arr
             y[rows, piece] = m.store(m.add(m.mul(normalised, gamma[piece]), beta[piece]), format_of(y))
 
     rows_per_block = max(1, _THREADS_PER_BLOCK // threads) if is_block else 1
-    # A step touches one element a thread, so this kernel needs larger batches than the others.
-    batch = settings.batch_elements * (2 if is_block else 16) // min(width, _ONE_PASS) // rows_per_block
+    # A step of the host loop touches one element a row, so it needs larger batches.
+    batch = settings.batch_elements * (1 if is_block else 4) // min(width, _ONE_PASS) // rows_per_block
     blocks.for_each(run_rows, blocks.spans(len(x), max(1, batch) * rows_per_block))
     count = -(-len(x) // rows_per_block)
     if not is_block:

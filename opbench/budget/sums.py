@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opbench.budget.tracked import Bound, ErrorModel, Tracked, is_zero, plus, underflow
-from opbench.formats import FLOAT64, Array, Format, round_to
+from opbench.formats import FLOAT32, FLOAT64, Array, Format, round_to
 from opbench.summation import sum_rows
 
 # Past this length, a bound in the terms' magnitudes is too loose for data that cancels.
@@ -23,7 +23,7 @@ def roundings(count: Any) -> Any:
 
 
 def accumulator_terms(values: Array, fmt: Format) -> Array:
-    return round_to(values, fmt).astype(np.float32)
+    return (values if fmt == FLOAT32 else round_to(values, fmt)).astype(np.float32)
 
 
 class _PrefixWalk:
@@ -69,30 +69,34 @@ class _PrefixWalk:
         return 2 * self._peak + self._lane_peaks.sum(axis=0)
 
 
-class _Trial:
-    """A real sum in the accumulator's dtype, over interleaved lanes, beside the exact one."""
+class _Trials:
+    """Real sums in the accumulator's dtype, in order and over even and odd lanes, beside the exact ones."""
 
-    def __init__(self, fmt: Format, lanes: int, scale: float) -> None:
-        self._format, self._lanes, self._scale = fmt, lanes, scale
+    def __init__(self, fmt: Format) -> None:
+        self._format = fmt
         self._seen = 0
-        self._rounded: Any = 0.0
-        self._exact: Any = 0.0
+        self._in_order: Any = 0.0
+        self._lanes: Any = 0.0
+        self._exact_lanes: Any = 0.0
 
     def add(self, terms: Array) -> None:
-        before = self._seen % self._lanes
+        columns = np.ascontiguousarray(terms.reshape(len(terms), -1))
+        before = self._seen % 2
         self._seen += len(terms)
-        padded = np.zeros((before + len(terms) + -self._seen % self._lanes, terms[0].size), np.float32)
-        padded[before : before + len(terms)] = accumulator_terms(terms * self._scale, self._format).reshape(
-            len(terms), -1
-        )
-        steps = padded.reshape(-1, self._lanes * terms[0].size)
-        self._rounded = sum_rows(steps, self._format, self._rounded)
-        self._exact = sum_rows(steps.astype(np.float64), FLOAT64, self._exact)
+        padded = np.zeros((before + len(terms) + self._seen % 2, len(MEASURED_SCALES), columns.shape[1]), np.float32)
+        for place, scale in enumerate(MEASURED_SCALES):
+            padded[before : before + len(terms), place] = accumulator_terms(columns * scale, self._format)
+        pairs = padded.reshape(len(padded) // 2, -1)
+        self._in_order = sum_rows(padded.reshape(len(padded), -1), self._format, self._in_order)
+        self._lanes = sum_rows(pairs, self._format, self._lanes)
+        self._exact_lanes = sum_rows(pairs.astype(np.float64), FLOAT64, self._exact_lanes)
 
     def error(self) -> Array:
-        lost = np.abs(self._rounded - self._exact).reshape(self._lanes, -1).sum(axis=0) / self._scale
+        lanes, exact = self._lanes.reshape(2, -1), self._exact_lanes.reshape(2, -1)
+        lost = np.stack([np.abs(self._in_order - exact.sum(axis=0)), np.abs(lanes - exact).sum(axis=0)])
+        lost = lost.reshape(2, len(MEASURED_SCALES), -1) / np.array(MEASURED_SCALES)[:, None]
         # An accumulator that overflows is a loss to report, not to allow for.
-        return np.where(np.isfinite(lost), lost, 0.0)
+        return np.where(np.isfinite(lost), lost, 0.0).max(axis=(0, 1))
 
 
 class Additions:
@@ -102,17 +106,13 @@ class Additions:
         self._format = model.precision.accumulate
         self._count = count
         self._walk = _PrefixWalk(count) if count > LONG else None
-        self._trials = [
-            _Trial(self._format, lanes, scale)
-            for lanes in ((1, 2) if model.measured else ())
-            for scale in MEASURED_SCALES
-        ]
+        self._trials = _Trials(self._format) if model.measured else None
 
     def add(self, terms: Array) -> None:
         if self._walk is not None:
             self._walk.add(terms)
-        for trial in self._trials:
-            trial.add(terms)
+        if self._trials is not None:
+            self._trials.add(terms)
 
     def bound(self, magnitudes: Array) -> Array:
         """`magnitudes` is the sum of the terms' magnitudes."""
@@ -122,8 +122,8 @@ class Additions:
         else:
             bound = unit * np.maximum(roundings(self._count) * np.fmin(magnitudes, self._walk.reach()), 8 * magnitudes)
         # On constant, ramped or periodic terms the errors share a sign and outgrow the model.
-        for trial in self._trials:
-            bound = np.maximum(bound, 3 * trial.error().reshape(np.shape(bound)))
+        if self._trials is not None:
+            bound = np.maximum(bound, 3 * self._trials.error().reshape(np.shape(bound)))
         return bound + self._count * underflow(self._format)
 
 

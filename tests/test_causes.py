@@ -11,6 +11,7 @@ from opbench.cases.inputs import make_problem
 from opbench.diagnose import causes
 from opbench.diagnose.orders import running_sums
 from opbench.formats import BFLOAT16, FLOAT16
+from opbench.simulator import simulate
 from opbench.verdicts import judge
 from scripts.diagnosis_score import failing_runs
 from tests.kernels import FAULTY, SOUND
@@ -274,3 +275,52 @@ def test_running_sums_round_as_a_16_bit_accumulator_does(lines, fmt, dtype):
     terms = np.random.default_rng(0).normal(1, 1, (lines, 700)).astype(dtype)
     due = np.add.accumulate(terms, axis=-1, dtype=dtype)
     assert np.array_equal(running_sums(terms.astype(np.float64), fmt), due.astype(np.float64))
+
+
+def test_a_flat_loop_over_both_halves_that_stops_at_the_last_whole_block():
+    def floor_grid(**arguments):
+        dx = sound("geglu_grad")(**arguments)["dx"]
+        skipped = np.arange(7 * 769).reshape(7, 769) >= 5120
+        return {"dx": np.where(np.hstack([skipped, skipped]), 0, dx).astype(dx.dtype)}
+
+    (cause,) = causes_of(floor_grid, one_case("geglu_grad", [7, 769], "float16"))
+    assert cause.name == "tail-dropped"
+    assert "each part's flat elements 5120 to 5382" in cause.evidence
+
+
+def test_a_bfloat16_carry_in_a_float16_scan_is_not_a_lost_one():
+    def scan(x, axis):
+        carry, tiles = np.float32(0), []
+        for start in range(0, x.shape[1], 512):
+            tiles.append(x[:, start : start + 512].astype(np.float32).cumsum(axis=1) + carry)
+            carry = tiles[-1][:, -1:].astype(ml_dtypes.bfloat16).astype(np.float32)
+        return {"y": np.hstack(tiles).astype(x.dtype)}
+
+    (cause,) = causes_of(scan, one_case("cumsum", [8, 4096], "float16", inputs={"x": SAME_SIGN}))
+    assert cause.name == "narrow-carry"
+    assert "bfloat16 every 512" in cause.evidence
+
+
+def test_narrow_sums_in_threads_with_vector_loads():
+    def rmsnorm(x, gamma, epsilon):
+        wide = x.astype(np.float32)
+        sums = np.zeros((len(x), 64), np.float16)
+        for loaded in (wide * wide).reshape(len(x), -1, 64, 4).swapaxes(0, 1):
+            for element in range(4):
+                sums = (sums + loaded[..., element]).astype(np.float16)
+        mean_square = sums.sum(axis=1, keepdims=True, dtype=np.float32) / x.shape[1]
+        return {"y": (wide / np.sqrt(mean_square + np.float32(epsilon)) * gamma).astype(x.dtype)}
+
+    (cause,) = causes_of(rmsnorm, one_case("rmsnorm", [16, 8192], "float16"))
+    assert cause.name == "narrow-accumulator"
+    assert "64 threads that load 4" in cause.evidence
+
+
+def test_a_fault_that_changes_no_bits_is_not_named():
+    case = one_case("cumsum", [8, 300], "float32", sim={"compute": "float16"})
+    problem = make_problem(case)
+    with blocks.using_threads(1):
+        actual = simulate(problem, case.machine).outputs
+        outputs = judge(problem, actual, case.tolerances).outputs
+    assert not outputs[0].passed
+    assert "truncating-cast" not in names(causes.find_causes(case, problem, actual, outputs))

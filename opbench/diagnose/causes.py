@@ -20,6 +20,7 @@ from opbench.errors import CaseError, Declined
 from opbench.formats import Array, widen
 from opbench.ops.spec import Problem
 from opbench.results import Cause, OutputResult
+from opbench.simulator import simulate
 
 # The most elements of a case that is simulated again, whole, with a fault planted.
 _SMALL = 1 << 18
@@ -118,12 +119,18 @@ def _stalled_sum(
 def _planted(case: Case, problem: Problem, excerpt: Excerpt, name: str) -> list[Cause]:
     """The chip's own algorithm with this fault, whose order a port of it would share."""
     try:
-        outputs = faults.simulate_fault(name, problem, case.machine).outputs
+        same = _equal_elements(excerpt, faults.simulate_fault(name, problem, case.machine).outputs)
+        if not same.all() or len(np.unique(excerpt.expected[excerpt.suspects])) < 3:
+            return []
+        # A fault that changes nothing here, such as a truncating cast in float32, explains nothing.
+        if _equal_elements(excerpt, simulate(problem, case.machine).outputs).all():
+            return []
     except (Declined, CaseError):
         return []
+    return [Cause(name, f"equals the simulated kernel with this fault on {excerpt.share_text(same)}")]
+
+
+def _equal_elements(excerpt: Excerpt, outputs: Mapping[str, Array]) -> Array:
     lines = slice(None) if excerpt.noun == "rows" else excerpt.places[:, 0]
     values = np.hstack([widen(outputs[each][lines].reshape(excerpt.lines, -1), np.float64) for each in excerpt.widths])
-    same = excerpt.distance(values) == 0
-    if not same.all() or len(np.unique(excerpt.expected[excerpt.suspects])) < 3:
-        return []
-    return [Cause(name, f"equals the simulated kernel with this fault on {excerpt.share_text(same)}")]
+    return excerpt.distance(values) == 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -94,8 +95,10 @@ def _by_tile(size: int, each: Reduction, terms: Array, fmt: Format) -> Array:
     return each(tiled(terms, size), fmt)
 
 
-def _by_lane(count: int, terms: Array, fmt: Format) -> Array:
-    return in_order(tiled(terms, count).swapaxes(-1, -2), fmt)
+def _by_lane(count: int, vector: int, terms: Array, fmt: Format) -> Array:
+    """Each lane takes `vector` neighbours at a time."""
+    dealt = tiled(tiled(terms, count * vector), vector).swapaxes(-2, -3)
+    return in_order(dealt.reshape(*dealt.shape[:-2], -1), fmt)
 
 
 @dataclass(frozen=True)
@@ -128,14 +131,19 @@ def families(length: int, fmt: Format, terms_fit: bool) -> Iterator[Family]:
     for tile in tiles:
         description = f"a sum whose carry is rounded to {fmt.name} every {tile} terms"
         yield Family("narrow-carry", description, fmt, partial(_by_tile, tile, _wide), carries)
+    across_lanes = (_wide, in_order, _pairs, _halves)
     for count in _LANE_COUNTS:
         if count < length:
-            yield from accumulators(f"in {count} lanes", partial(_by_lane, count), _wide, in_order, _pairs, _halves)
+            yield from accumulators(f"in {count} lanes", partial(_by_lane, count, 1), *across_lanes)
     # Threads often take equal shares of a row.
     for tile in dict.fromkeys(
         [*tiles, *(-(-length // parts) for parts in (2, 4, 8, 16, 3, 6, 12) if length > 4 * parts)]
     ):
         yield from accumulators(f"in tiles of {tile}", partial(_by_tile, tile, in_order), _wide, in_order)
+    for count, vector in product((32, 64, 128, 256), (4, 8, 2)):
+        if count * vector < length:
+            description = f"in {count} threads that load {vector} terms at a time"
+            yield from accumulators(description, partial(_by_lane, count, vector), *across_lanes)
     for tile in tiles:
         if tile.bit_count() == 1 and tile >= 16:
             yield from accumulators(f"by trees of {tile}", partial(_by_tile, tile, _pairs), _wide, in_order)

@@ -8,7 +8,7 @@ from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import NEARLY_ALL
 from opbench.diagnose.orders import likely_formats, running_sums, tiled
-from opbench.formats import Array, Format, round_to, ulp
+from opbench.formats import BFLOAT16, Array, Format, round_to, ulp
 from opbench.ops.mistakes import tile_sizes
 from opbench.results import Cause
 
@@ -50,7 +50,8 @@ def _narrow_scans(actual: Array, terms: Array, fmt: Format, tile: int, name: str
         local = tiled(terms, tile).cumsum(axis=-1)
         totals = round_to(local[..., -1], fmt)
         exact = local[..., -1].cumsum(axis=-1)
-        for carries in (written, totals.cumsum(axis=-1), round_to(exact, fmt), running_sums(totals, fmt)):
+        running = running_sums(totals, fmt), running_sums(local[..., -1], fmt)
+        for carries in (written, totals.cumsum(axis=-1), round_to(exact, fmt), *running):
             yield f"a carry rounded to {fmt.name} every {tile} elements", _with_carries(local, carries, length)
         return
     if tile == 1:
@@ -80,7 +81,8 @@ def _narrow(excerpt: Excerpt, terms: Array) -> list[Cause]:
         *(("narrow-carry", tile) for tile in _tiles(excerpt)),
         *(("narrow-accumulator", tile) for tile in (length, *sorted(tile_sizes())) if tile <= length),
     ]
-    for fmt in likely_formats(excerpt.problem.dtype):
+    # A replay of a scan is telling enough to try the unlikely format too.
+    for fmt in dict.fromkeys([*likely_formats(excerpt.problem.dtype), BFLOAT16]):
         for name, tile in trials:
             # A few tiles of one line rule out nearly every trial.
             head = slice(0, max(first + 256, 2 * tile + 64))

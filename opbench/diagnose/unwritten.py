@@ -29,6 +29,9 @@ class _Axis:
     def position(self, places: Array) -> Array:
         return places // int(np.prod(self.shape[self.axis + 1 :])) % self.length
 
+    def slabs(self, tensor: Array, start: int, end: int) -> Array:
+        return np.moveaxis(tensor.reshape(self.shape), self.axis, 0)[start:end]
+
     def tails(self) -> dict[int, list[int]]:
         """Where a last partial tile could start, from the end backwards, with the tile sizes that give it."""
         starts = defaultdict(list)
@@ -44,6 +47,23 @@ class _Axis:
         return f"{name} holds {content} in {self.noun} {start} to {self.length - 1}, which tiles of {sizes} leave over"
 
 
+@dataclass(frozen=True)
+class _FlatParts(_Axis):
+    """[rows, parts, columns] as one flat loop over rows and columns sees it, writing to every part at each step."""
+
+    @property
+    def length(self) -> int:
+        return self.shape[0] * self.shape[2]
+
+    def position(self, places: Array) -> Array:
+        _, parts, columns = self.shape
+        return places // (parts * columns) * columns + places % columns
+
+    def slabs(self, tensor: Array, start: int, end: int) -> Array:
+        rows, columns = np.divmod(np.arange(start, end), self.shape[2])
+        return tensor.reshape(self.shape)[rows, :, columns]
+
+
 def _axes(problem: Problem, name: str) -> Iterator[_Axis]:
     shape, partition = problem.slots[name].shape, problem.partition
     size = int(np.prod(shape))
@@ -55,6 +75,8 @@ def _axes(problem: Problem, name: str) -> Iterator[_Axis]:
     view = partition.view_shape(name)
     if not partition.swapped and len(view) > 1 and view[-1] != shape[-1]:
         yield _Axis(view, len(view) - 1, "each part's columns")
+        if len(view) == 3 and view[1] > 1:
+            yield _FlatParts(view, 0, "each part's flat elements")
     yield _Axis((size,), 0, "elements" if len(shape) < 2 else "flat elements")
 
 
@@ -75,10 +97,9 @@ def all_zeros(actual: Mapping[str, Array], outputs: Sequence[OutputResult]) -> l
 
 def _filled_tail(tensor: Array, axis: _Axis, fill: float) -> int | None:
     """The start of the longest partial tile that holds only `fill`."""
-    slabs = np.moveaxis(tensor.reshape(axis.shape), axis.axis, 0)
     found, end = None, axis.length
     for start in axis.tails():
-        if not (_is_filled(slabs[start : start + 1], fill) and _is_filled(slabs[start:end], fill)):
+        if not all(_is_filled(axis.slabs(tensor, start, stop), fill) for stop in (start + 1, end)):
             break
         found = end = start
     return found
@@ -123,13 +144,13 @@ def _garbage(excerpt: Excerpt, name: str, tensor: Array) -> str:
         position = axis.position(places)
         start = next((each for each in axis.tails() if each <= position[suspects].min()), 0)
         inside = position >= start
-        is_flat = len(axis.shape) == 1 < tensor.ndim
+        is_flat = isinstance(axis, _FlatParts) or len(axis.shape) == 1 < tensor.ndim
         if not start or is_flat or inside.sum() < 6 or suspects[inside].mean() < 0.9:
             continue
         first = position == position[inside].min()
-        slabs = np.moveaxis(_bits(tensor).reshape(axis.shape), axis.axis, 0)
+        last_two = axis.slabs(_bits(tensor), axis.length - 2, axis.length)
         # A slab that repeats its neighbour was written, but from the wrong place.
-        if suspects[first].mean() < 0.5 or np.array_equal(slabs[-1], slabs[-2]):
+        if suspects[first].mean() < 0.5 or np.array_equal(*last_two):
             continue
         lines, columns = inside.any(axis=1), inside.any(axis=0)
         found, due = (each[:, span][lines][:, columns] for each in (excerpt.actual, excerpt.expected))

@@ -317,7 +317,8 @@ def test_narrow_sums_in_threads_with_vector_loads():
 
 
 def test_a_fault_that_changes_no_bits_is_not_named():
-    case = one_case("cumsum", [8, 300], "float32", sim={"compute": "float16"})
+    # value * dy overflows, with or without a truncating cast.
+    case = one_case("geglu_grad", [8, 300], "float32", inputs={"dy": {"std": 1e38}})
     problem = make_problem(case)
     with blocks.using_threads(1):
         actual = simulate(problem, case.machine).outputs

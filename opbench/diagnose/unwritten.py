@@ -42,8 +42,8 @@ class _Axis:
 
     def describe(self, name: str, start: int, content: str) -> str:
         tiles = self.tails()[start]
-        first, *others = [tile for tile in tiles if tile.bit_count() == 1] or tiles
-        sizes = f"{first}{', ...' * (len(others) > 1)} or {others[-1]}" if others else str(first)
+        *others, last = map(str, [tile for tile in tiles if tile.bit_count() == 1] or tiles)
+        sizes = f"{', '.join(others)} or {last}" if others else last
         return f"{name} holds {content} in {self.noun} {start} to {self.length - 1}, which tiles of {sizes} leave over"
 
 

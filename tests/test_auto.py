@@ -110,9 +110,9 @@ def test_a_failure_that_another_precision_would_pass_says_so(cli, write, op, set
 @EVERY_OP
 def test_the_simulator_keeps_every_precision_that_a_case_can_promise(cli, write, op):
     precisions = [
-        "{compute: float16}", "{compute: bfloat16}", "{compute: float16, accumulate: float32}", "{accumulate: bfloat16}",
+        "{compute: float16}", "{compute: bfloat16}", "{compute: float16, accumulate: float32}",
         "{compute: bfloat16, accumulate: float32, rounding: truncate}", "{rounding: truncate, statistics: storage}",
-        "{overflow: saturate}",
+        "{accumulate: bfloat16}", "{overflow: saturate}",
     ]  # fmt: skip
     entries = "".join(f"  - {{name: p{number}, precision: {each}}}\n" for number, each in enumerate(precisions))
     path = write("c.yaml", f"op: {op}\nshape: [[9, 6], [40, 130]]\ndtype: [fp16, bf16, fp32]\ncases:\n{entries}")

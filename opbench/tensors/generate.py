@@ -5,7 +5,7 @@ Element i always uses the same raw PCG64 bits, which NumPy keeps stable, so bloc
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 

@@ -143,7 +143,7 @@ def print_tables(console: Console, cases: Sequence[CaseResult], verbose: bool = 
         for (status, reason), count in reasons.most_common(5):
             say(console, f"{count} {status.upper()}: {reason}", "dim")
         console.print()
-    if not shows_all:
+    if not shows_all and any(case.status == "pass" for case in cases):
         each = "dtype" if by_dtype else "operator"
         say(console, f"Of the passing rows, each {each}'s tightest is shown; -v shows them all.", "dim")
     standards = {name for output in outputs for name in output.standards or ()}

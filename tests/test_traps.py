@@ -160,3 +160,20 @@ def test_seeds_find_what_a_pinned_seed_hides():
 
     assert opbench.check("cumsum", right_half_the_time, shape=[4, 8], dtype="float32").passed
     assert "of 16 seeds pass" in rejection(right_half_the_time, seeds=16)
+
+
+def test_a_declined_seed_hides_no_other_seeds_verdict():
+    def every_other_call(scale):
+        calls = []
+
+        def kernel(x):
+            calls.append(x)
+            if len(calls) % 2 == 0:
+                raise NotImplementedError("out of range")
+            return scan(x) * np.float32(scale)
+
+        return kernel
+
+    assert "0 of 2 seeds pass" in rejection(every_other_call(2), seeds=4)
+    with pytest.warns(UserWarning, match="2 of 4 seeds were skipped: out of range"):
+        assert opbench.check("cumsum", every_other_call(1), shape=[4, 8], dtype="float32", seeds=4).passed

@@ -58,23 +58,32 @@ def blank_result(case: Case, status: str, message: str = "") -> CaseResult:
 def _run_seeds(case: Case, backend: Backend, options: RunOptions, explains: bool) -> CaseResult:
     if options.seeds == 1:
         return _run_seed(case, backend, options, explains)
-    worst, passed, warnings = None, 0, dict[str, None]()
+    worst, passed, judged, warnings = None, 0, 0, dict[str, None]()
+    declined: CaseResult | None = None
     for seed in range(case.seed, case.seed + options.seeds):
         result = _run_seed(replace(case, seed=seed), backend, options, explains=False)
-        if result.status in ("skip", "error"):
+        if result.status == "error":
             return result
+        if result.status == "skip":
+            declined = declined or result
+            continue
+        judged += 1
         passed += result.status == "pass"
         warnings |= dict.fromkeys(result.warnings)
         if worst is None or _severity(result) > _severity(worst):
             worst = result
-    assert worst is not None
+    if worst is None:
+        assert declined is not None
+        return declined
+    if declined is not None:
+        warnings[f"{options.seeds - judged} of {options.seeds} seeds were skipped: {declined.message}"] = None
     if worst.status == "fail" and explains:
         # A kernel that fails only now and then may pass this time; the failure stands.
         again = _run_seed(replace(case, seed=worst.seed), backend, options, explains=True)
         worst = again if again.status == "fail" else worst
-    rate = f"{passed} of {options.seeds} seeds pass; the worst is seed {worst.seed}"
+    rate = f"{passed} of {judged} seeds pass; the worst is seed {worst.seed}"
     message = "; ".join(filter(None, [rate, worst.message]))
-    return replace(worst, message=message, warnings=tuple(warnings), seeds_run=options.seeds, seeds_passed=passed)
+    return replace(worst, message=message, warnings=tuple(warnings), seeds_run=judged, seeds_passed=passed)
 
 
 def _severity(result: CaseResult) -> tuple[bool, float]:

@@ -46,6 +46,24 @@ cases:
     inputs: {x: {dist: linspace, low: -8, high: 8}}
     tags: [core]
 
+  # A maximum that is taken from an earlier tile overflows here, and one from another row underflows.
+  - name: steep
+    shape: [3, 4200]
+    inputs: {x: {dist: linspace, low: -1500, high: 1500}}
+    tags: [core]
+
+  # A maximum that misses the last element overflows.
+  - name: last-peak
+    shape: [2, 4201]
+    inputs: {x: {dist: impulse, value: 200, every: 4201}}
+    tags: [core]
+
+  # A running maximum that starts at -10000 instead of -inf is never replaced.
+  - name: all-masked
+    shape: [8, 200]
+    inputs: {x: {mean: -12000, std: 20}}
+    tags: [core]
+
   # A Python kernel sees NaN between the rows.
   - name: row-stride
     shape: [9, 200]

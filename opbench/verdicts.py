@@ -136,10 +136,19 @@ class Comparison:
         fmt, unravel = self.problem.slots[name].format, partial(self.problem.partition.unravel, name)
         return output_result(name, fmt, self.tolerances[name].name, self.rule(name), wholes[""], unravel, standards)
 
+    def _zeros_would_pass(self, totals: dict[str, Totals]) -> bool:
+        if all(zeros_would_pass(self.rule(name), totals[name]) for name in totals):
+            return True
+        if not self.needs_budget or self.problem.precision.accumulate.itemsize > 2:
+            return False
+        # Only failing rows get the measured bound, which for a 16-bit sum may exceed the signal. So try zeros.
+        zeros = {name: np.zeros(tensor.shape, tensor.dtype) for name, tensor in self.actual.items()}
+        return Comparison(self.problem, zeros, self.tolerances).passes()
+
     def _warnings(self, results: tuple[OutputResult, ...], totals: dict[str, Totals]) -> Iterator[str]:
         # These two are about a pass that means little.
         passed = all(result.passed for result in results)
-        if passed and all(zeros_would_pass(self.rule(name), totals[name]) for name in totals):
+        if passed and self._zeros_would_pass(totals):
             yield "zeros in every output would pass, so this case tests nothing"
         for result in results:
             figures = totals[result.name]

@@ -144,3 +144,11 @@ def test_no_result_depends_on_blocks_or_threads(cli, write, monkeypatch, argumen
         return [case | {"seconds": 0} for case in cli("run", path, "-j", jobs, "--json", "-", *arguments).json["cases"]]
 
     assert results(1 << 16, 1) == results(3000, 2)
+
+
+def test_a_case_that_would_pass_zeros_warns_on_a_sound_kernel_too(cli, write):
+    path = write("c.yaml", "{op: softmax, shape: [4, 1024], dtype: bfloat16, precision: {accumulate: bfloat16}}")
+    assert cli("run", path, "--set", "sim.fault=zeros").code == 0
+    outcome = cli("run", path, "--strict", "--set", "sim.accumulate=float32")
+    assert outcome.code == 1
+    assert "zeros in every output would pass" in " ".join(outcome.err.split())

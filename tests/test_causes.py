@@ -325,3 +325,8 @@ def test_a_fault_that_changes_no_bits_is_not_named():
         outputs = judge(problem, actual, case.tolerances).outputs
     assert not outputs[0].passed
     assert "truncating-cast" not in names(causes.find_causes(case, problem, actual, outputs))
+
+
+@pytest.mark.parametrize("op", ["rmsnorm", "layernorm", "layernorm_grad"])
+def test_an_overflow_of_float32_is_not_blamed_on_16_bits(op):
+    assert causes_of(sound(op), one_case(op, [16, 72], "float32", inputs={"x": {"dist": "special"}})) == ()

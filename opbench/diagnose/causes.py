@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import numpy as np
 
-from opbench import faults
+from opbench import faults, reference
 from opbench.cases.case import Case
 from opbench.diagnose import matching
 from opbench.diagnose.achievable import too_tight
@@ -18,6 +19,7 @@ from opbench.diagnose.scans import scan_faults
 from opbench.diagnose.unwritten import all_zeros, blank_tails, dropped_tails
 from opbench.errors import CaseError, Declined
 from opbench.formats import Array, widen
+from opbench.machine.arithmetic import Arithmetic
 from opbench.ops.spec import Problem
 from opbench.results import Cause, OutputResult
 from opbench.simulator import simulate
@@ -53,6 +55,8 @@ def find_faults(
     if sample is None:
         return only_zeros
     if sample.actual and (rows := row_excerpt(problem, sample)).suspects.any():
+        if _overflows_anyway(sample.problem, rows):
+            return []
         if only_zeros or rows.wrong_outputs <= set(blank):
             # An overflow, or padding that swamps a row, can also leave nothing but zeros.
             return zeros + matching.best_matches(rows, matching.wrong_formulas(rows))
@@ -90,6 +94,13 @@ def find_faults(
     )
 
 
+def _overflows_anyway(problem: Problem, rows: Excerpt) -> bool:
+    """Whether the formula itself, in the compute dtype, is wrong on the suspects. Any narrower format would be too."""
+    plain = _matrix(rows, reference.untiled(problem, Arithmetic(problem.precision, problem.dtype)))
+    is_wrong = replace(rows, actual=plain).distance(rows.expected) > rows.allowed
+    return bool(is_wrong[rows.suspects].mean() > 0.9)
+
+
 def _first(*searches: Callable[[], list[Cause]]) -> list[Cause]:
     """Searches that fit fewer parameters come first, and one that finds something ends the rest."""
     return next(filter(None, (search() for search in searches)), [])
@@ -119,18 +130,17 @@ def _stalled_sum(
 def _planted(case: Case, problem: Problem, excerpt: Excerpt, name: str) -> list[Cause]:
     """The chip's own algorithm with this fault, whose order a port of it would share."""
     try:
-        same = _equal_elements(excerpt, faults.simulate_fault(name, problem, case.machine).outputs)
+        same = excerpt.distance(_matrix(excerpt, faults.simulate_fault(name, problem, case.machine).outputs)) == 0
         if not same.all() or len(np.unique(excerpt.expected[excerpt.suspects])) < 3:
             return []
         # A fault that changes nothing here, such as a truncating cast in float32, explains nothing.
-        if _equal_elements(excerpt, simulate(problem, case.machine).outputs).all():
+        if not excerpt.distance(_matrix(excerpt, simulate(problem, case.machine).outputs)).any():
             return []
     except (Declined, CaseError):
         return []
     return [Cause(name, f"equals the simulated kernel with this fault on {excerpt.share_text(same)}")]
 
 
-def _equal_elements(excerpt: Excerpt, outputs: Mapping[str, Array]) -> Array:
+def _matrix(excerpt: Excerpt, outputs: Mapping[str, Array]) -> Array:
     lines = slice(None) if excerpt.noun == "rows" else excerpt.places[:, 0]
-    values = np.hstack([widen(outputs[each][lines].reshape(excerpt.lines, -1), np.float64) for each in excerpt.widths])
-    return excerpt.distance(values) == 0
+    return np.hstack([widen(outputs[each][lines].reshape(excerpt.lines, -1), np.float64) for each in excerpt.widths])

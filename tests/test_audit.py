@@ -76,3 +76,30 @@ def test_nothing_to_audit_is_not_a_pass(cli, write):
 def test_a_fault_that_does_not_apply_is_skipped(cli, write):
     path = write("c.yaml", "op: cumsum\nshape: [4]\ndtype: fp16\nsim: {fault: wrong-gelu}\n")
     assert cli("run", path, "--json", "-").json["cases"][0]["status"] == "skip"
+
+
+EXACT_AND_UNSUPPORTED = """
+    import numpy as np, opbench
+
+    @opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"})
+    def relu(x):
+        return np.maximum(x, 0)
+
+    @opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"})
+    def ordered(x):
+        return np.sort(x)
+    """
+
+
+def test_exact_results_cannot_show_a_truncating_cast(cli, write):
+    path = write("c.yaml", "{op: relu, shape: [7, 769], dtype: float16}")
+    outcome = cli("audit", path, "--ops", write("ops.py", EXACT_AND_UNSUPPORTED))
+    assert outcome.code == 0
+    assert "truncating-cast cannot show" in outcome.out
+
+
+def test_an_operator_that_could_not_be_audited_fails_the_audit(cli, write):
+    path = write("c.yaml", "{shape: [7, 769], dtype: float16, cases: [{op: relu}, {op: ordered}]}")
+    outcome = cli("audit", path, "--ops", write("ops.py", EXACT_AND_UNSUPPORTED))
+    assert outcome.code == 1
+    assert "could not audit ordered float16" in outcome.out

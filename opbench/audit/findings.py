@@ -32,6 +32,12 @@ class Audit:
     # Tolerances that the sound kernel cannot meet, and cases that the simulator cannot run.
     too_tight: tuple[Unusable, ...]
     not_run: tuple[Unusable, ...]
+    # Each operator and dtype that errors kept from being audited at all.
+    unaudited: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return not (self.count("survived") or self.unaudited)
 
     def count(self, status: str) -> int:
         return sum(finding.status == status for finding in self.faults)

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from opbench import blocks
 from opbench.audit.findings import Audit, Finding, Unusable
-from opbench.audit.suggest import suggest_cases
-from opbench.audit.trials import try_faults, why_inapplicable
+from opbench.audit.suggest import candidates_like, suggest_cases
+from opbench.audit.trials import changes_bits, try_faults, why_inapplicable
 from opbench.cases.case import Case
 from opbench.cases.override import ToleranceOverride
 from opbench.cases.select import Suite
 from opbench.errors import OpbenchError
 from opbench.faults import applicable
 from opbench.runner.local import map_cases
+
+_CAST = "truncating-cast"
 
 
 def groups_of(suite: Suite) -> list[list[Case]]:
@@ -40,7 +42,8 @@ def audit(suite: Suite, override: ToleranceOverride, tags: Sequence[str], on_gro
     if groups and len(not_run) == sum(map(len, groups.values())):
         raise OpbenchError(*(f"{each.id}: {each.reason}" for each in not_run))
     faults = tuple(each for part in parts for each in part.faults)
-    return Audit(faults, tuple(each for part in parts for each in part.too_tight), not_run)
+    too_tight = tuple(each for part in parts for each in part.too_tight)
+    return Audit(faults, too_tight, not_run, tuple(each for part in parts for each in part.unaudited))
 
 
 def _audit_group(cases: list[Case], suite: Suite, override: ToleranceOverride, tags: Sequence[str]) -> Audit:
@@ -54,17 +57,22 @@ def _audit_group(cases: list[Case], suite: Suite, override: ToleranceOverride, t
     def survivors() -> list[str]:
         return [fault for fault, finding in findings.items() if finding.status == "survived"]
 
-    too_tight, not_run = [], []
+    too_tight, not_run, has_errors = [], [], False
     for case in cases:
         trial = try_faults(case, survivors())
         too_tight += [Unusable(case.id, trial.too_tight)] if trial.too_tight else []
         not_run += [Unusable(case.id, trial.not_run)] if trial.not_run else []
+        has_errors |= trial.is_error
         findings |= {fault: replace(findings[fault], status="caught", caught_by=case.id) for fault in trial.caught}
     if len(not_run) == len(cases):
-        return Audit((), (), tuple(not_run))
+        return Audit((), (), tuple(not_run), (f"{op.name} {dtype}",) if has_errors else ())
     if survivors():
         # The case that promises most, so that a suggestion does not excuse what the others forbid.
         model = min(cases, key=lambda case: len(case.stated_precision))
-        suggestions = suggest_cases(model, survivors(), override, tags, suite.all_ids)
+        candidates = candidates_like(model, override, tags)
+        tried = [*cases, *(case for _, case in candidates)]
+        if _CAST in survivors() and not any(changes_bits(_CAST, case) for case in tried):
+            findings[_CAST] = replace(findings[_CAST], status="inapplicable", reason="every result tried is exact")
+        suggestions = suggest_cases(candidates, survivors(), suite.all_ids)
         findings |= {fault: replace(findings[fault], suggestion=text) for fault, text in suggestions.items()}
     return Audit(tuple(findings.values()), tuple(too_tight), tuple(not_run))

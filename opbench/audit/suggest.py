@@ -14,9 +14,13 @@ from opbench.cases.select import Selection, load_suite
 from opbench.cases.shipped import shipped_cases
 from opbench.cases.write import to_mapping, to_yaml
 from opbench.errors import OpbenchError
+from opbench.ops.spec import Operator
+
+# A case as it would be written, and as it loads.
+Candidate = tuple[dict[str, Any], Case]
 
 
-def _candidates(model: Case) -> Iterator[dict[str, Any]]:
+def _mappings(model: Case) -> Iterator[dict[str, Any]]:
     """The shipped core cases of the operator. For a user's operator, their own case, then ragged ones like it."""
     if model.op.is_builtin:
         shipped = load_suite(Selection([shipped_cases() / f"{model.op.name}.yaml"], tags=["core"])).cases
@@ -32,18 +36,23 @@ def _candidates(model: Case) -> Iterator[dict[str, Any]]:
         yield own | {"shape": [*model.shape[:-1], model.shape[-1] + extra]}
 
 
-def suggest_cases(
-    model: Case, survivors: Sequence[str], override: ToleranceOverride, tags: Sequence[str], taken: Collection[str]
-) -> dict[str, str]:
-    """For each survivor that some candidate catches, that candidate as YAML. `model` is one of the user's cases."""
-    user_ops = {} if model.op.is_builtin else {model.op.name: model.op}
+def _loaded(mapping: dict[str, Any], op: Operator) -> Case:
+    return cases_from(mapping, {} if op.is_builtin else {op.name: op})[0]
+
+
+def candidates_like(model: Case, override: ToleranceOverride, tags: Sequence[str]) -> list[Candidate]:
+    """Cases that might be suggested. `model` is one of the user's."""
     shared = {"tolerance": "auto", "precision": dict(model.stated_precision), "tags": list(tags)}
     candidates = []
-    for candidate in _candidates(model):
+    for candidate in _mappings(model):
         mapping = {key: value for key, value in (candidate | shared).items() if value not in ({}, [])}
         with suppress(OpbenchError):
-            candidates.append((mapping, override.applied(cases_from(mapping, user_ops)[0])))
+            candidates.append((mapping, override.applied(_loaded(mapping, model.op))))
+    return candidates
 
+
+def suggest_cases(candidates: Sequence[Candidate], survivors: Sequence[str], taken: Collection[str]) -> dict[str, str]:
+    """For each survivor that some candidate catches, that candidate as YAML."""
     suggestions: dict[str, str] = {}
     # A kernel need not return optional outputs, so a case that relies on them is the last resort.
     for judged in (_required_only, lambda case: case):
@@ -51,7 +60,7 @@ def suggest_cases(
         trials = [(mapping, try_faults(judged(case), left)) for mapping, case in candidates if left]
         for mapping, caught in _fewest([(m, trial.caught) for m, trial in trials if not trial.has_warnings]):
             named = (mapping | {"name": f"catch-{caught[0]}" + f"-{number}" * (number > 1)} for number in count(1))
-            unique = next(each for each in named if cases_from(each, user_ops)[0].id not in taken)
+            unique = next(each for each in named if _loaded(each, candidates[0][1].op).id not in taken)
             suggestions |= dict.fromkeys(caught, f"---\n# Catches {', '.join(caught)}\n{to_yaml(unique)}")
     return suggestions
 

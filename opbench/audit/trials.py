@@ -16,6 +16,8 @@ class Trial:
     caught: tuple[str, ...] = ()
     too_tight: str = ""
     not_run: str = ""
+    # Whether it was not run for an error, rather than for what a chip cannot do.
+    is_error: bool = False
     has_warnings: bool = False
 
 
@@ -38,7 +40,16 @@ def try_faults(case: Case, faults: Iterable[str]) -> Trial:
 
         return Trial(tuple(filter(is_caught, faults)), has_warnings=bool(verdict.warnings))
     except (Declined, CaseError, OpbenchError) as error:
-        return Trial(not_run=str(error))
+        return Trial(not_run=str(error), is_error=not isinstance(error, Declined))
+
+
+def changes_bits(fault: str, case: Case) -> bool:
+    try:
+        problem = make_problem(case)
+        sound, faulty = simulate(problem, case.machine).outputs, simulate_fault(fault, problem, case.machine).outputs
+    except (Declined, CaseError, OpbenchError):
+        return False
+    return any(sound[name].tobytes() != faulty[name].tobytes() for name in sound)
 
 
 def why_inapplicable(fault: str, case: Case) -> str | None:

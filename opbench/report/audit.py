@@ -76,8 +76,6 @@ def print_audit(console: Console, audit: Audit) -> None:
     score = _score(audit)
     share = f" ({100 * score['caught'] // score['total']}%)" if score["total"] else ""
     summary = f"Score: {score['caught']} of {counted(score['total'], 'planted fault')} caught{share}"
-    say(
-        console,
-        summary + (f", {len(survivors)} survived" if survivors else ""),
-        "bold red" if survivors else "bold green",
-    )
+    summary += f", {len(survivors)} survived" if survivors else ""
+    summary += f"; could not audit {', '.join(audit.unaudited)}" if audit.unaudited else ""
+    say(console, summary, "bold green" if audit.passed else "bold red")

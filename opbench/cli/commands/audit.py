@@ -26,4 +26,4 @@ def command(**options: Any) -> int:
         result = audit(suite, override, options["tags"][:1], advance)
     destinations.write_text("--json", render_json(result))
     print_audit(console_for(destinations), result)
-    return 1 if result.count("survived") else 0
+    return 0 if result.passed else 1

@@ -231,3 +231,11 @@ def test_a_report_never_replaces_an_input(cli, write):
     outcome = cli("run", "cases", "--markdown", "cases/c.yaml")
     assert (outcome.code, path.read_text()) == (2, CASES.lstrip())
     assert "an input of this command" in outcome.err
+
+
+def test_a_run_may_not_write_over_its_baseline(cli, based):
+    before = Path("base.json").read_bytes()
+    outcome = cli("run", "c.yaml", "--baseline", "base.json", "--json", "base.json")
+    assert outcome.code == 2
+    assert "is an input of this command" in outcome.err
+    assert Path("base.json").read_bytes() == before

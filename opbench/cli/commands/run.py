@@ -56,14 +56,13 @@ def command(**options: Any) -> int:
         **{key: options[key] for key in (*_RUNNING, *_GATING)},
     )
     named = [*options["paths"], *options["op_files"], options["known"] or "", options["backend"].rsplit(":", 1)[0]]
-    destinations.spare(named)
-    destinations.spare(request.baselines, but="--json")
+    # A regressed run that replaced its own baseline would pass when retried.
+    destinations.spare([*named, *request.baselines])
     try:
         run = Run(request)
     except KeyboardInterrupt:
-        # An earlier run's reports must not be taken for this one's. A baseline among them is worth more, though.
+        # An earlier run's reports must not be taken for this one's.
         with suppress(OpbenchError):
-            destinations.spare(request.baselines)
             deliver(Report(request.backend.name, complete=False, shard=request.shard), destinations, options)
         return INTERRUPTED
     destinations.spare({case.origin.source for case in run.suite.cases})

@@ -11,10 +11,10 @@ from tests.conftest import ROOT
 
 PACKAGE = ROOT / "opbench"
 ROWS = [
-    {"errors"}, {"formats"}, {"results", "blocks", "summation", "lookup"}, {"maths"}, {"machine", "budget", "tensors"},
-    {"ops"}, {"reference"}, {"simulator"}, {"judge", "faults"}, {"verdicts"}, {"cases"},
-    {"golden", "compare", "starter"}, {"backends"}, {"diagnose"}, {"runner"}, {"explain", "audit"}, {"report"},
-    {"api"}, {"cli"}, {"__init__", "__main__"},
+    {"errors", "interrupts"}, {"formats"}, {"results", "blocks", "summation", "lookup"}, {"maths"},
+    {"machine", "budget", "tensors"}, {"ops"}, {"reference"}, {"simulator"}, {"judge", "faults"}, {"verdicts"},
+    {"cases"}, {"golden", "compare", "starter"}, {"backends"}, {"diagnose"}, {"runner"}, {"explain", "audit"},
+    {"report"}, {"api"}, {"cli"}, {"__init__", "__main__"},
 ]  # fmt: skip
 ROW = {name: number for number, row in enumerate(ROWS) for name in row}
 HOMES = {"click": {"cli"}, "rich": {"report", "cli"}, "yaml": {"cases"}}

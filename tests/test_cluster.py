@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -274,3 +275,15 @@ def test_a_programs_relative_files_are_sent_and_its_command_rewritten(write, tmp
     assert (copy.parent / "pkg/c.py").read_text() == ""
     depot.close()
     assert not copy.exists()
+
+
+def test_ctrl_c_while_a_local_cluster_starts_is_quiet_and_leaves_no_process(write, tmp_path):
+    write("c.yaml", json.dumps({"op": "softmax", "shape": [64, 4096], "dtype": "float32", "seed": list(range(2000))}))
+    process = start("run", "c.yaml", "--cluster", "local", "-j", 2, "-q", cwd=tmp_path)
+    # The first child is multiprocessing's tracker, and the second a worker that has yet to import Dask.
+    children = wait_for(lambda: len(found := descendants(process.pid)) > 1 and found, "a worker")
+    os.killpg(process.pid, signal.SIGINT)
+    _, errors = process.communicate()
+    assert process.returncode == 130
+    assert "Traceback" not in errors
+    wait_for(lambda: not children & living().keys(), "the workers to end")

@@ -1,5 +1,6 @@
 """The command line: options and exit codes. Nothing here imports NumPy until a command runs."""
 
+import errno
 import gc
 import io
 import os
@@ -59,7 +60,10 @@ def invoke(arguments: list[str] | None = None) -> int:
         _print_problems(error.problems)
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            _print_problems((f"cannot write: {error.strerror}",))
+            return NOTHING_JUDGED
         import traceback
 
         traceback.print_exc()

@@ -1,15 +1,12 @@
 """Delivering a finished report: to its files, then to the terminal."""
 
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TextIO, cast
 
 from rich.console import Console
 
 from opbench.cli.options import Options
+from opbench.interrupts import finishing_first
 from opbench.report.destinations import Destinations, discard
 from opbench.report.terminal import make_console, print_report
 from opbench.results import Report
@@ -41,31 +38,10 @@ def console_for(destinations: Destinations) -> Console:
     return _console(sys.stderr if destinations.uses_stdout else sys.stdout)
 
 
-@contextmanager
-def _finishing_first() -> Iterator[None]:
-    """Holds one interrupt back until the end, since CI systems follow SIGINT with SIGTERM. A second gets through."""
-    held: list[int] = []
-
-    def hold(number: int, frame: object) -> None:
-        if held:
-            raise KeyboardInterrupt
-        held.append(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {each: signal.signal(each, hold) for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if held:
-        raise KeyboardInterrupt
-
-
 def deliver(report: Report, destinations: Destinations, options: Options, seconds: float | None = None) -> None:
     verbosity = options.get("verbose", 0) - options.get("quiet", 0)
     try:
-        with _finishing_first():
+        with finishing_first():
             destinations.write(report)
     finally:
         print_report(console_for(destinations), _console(sys.stderr), report, verbosity, seconds)

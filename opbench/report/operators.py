@@ -20,7 +20,7 @@ def _attributes(op: Operator) -> list[str]:
 
 
 def print_operators(console: Console, operators: Iterable[Operator]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("op", no_wrap=True)
     for header in ("inputs", "outputs (? = optional)", "attributes"):
         table.add_column(header, overflow="fold")

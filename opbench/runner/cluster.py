@@ -3,13 +3,15 @@
 import logging
 import pickle
 import re
+import signal
+import sys
 import time
 import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from typing import Any
 from opbench import __version__, blocks
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError
+from opbench.interrupts import finishing_first
 from opbench.results import CaseResult
 from opbench.runner import remote
 from opbench.runner.case import RunOptions, blank_result, repro_command
@@ -50,13 +53,18 @@ def run_on_cluster(
     op_files = [path.resolve() for path in op_files]
     code = with_imports([*op_files, *(word for word in words if isinstance(word, Path))])
     job = remote.Job(options, (words, template), op_files, list(map(pack, code)))
+    # An interrupt inside one of Dask's blocking calls abandons its coroutine, to no harm.
+    warnings.filterwarnings("ignore", "coroutine 'Future._result' was never awaited")
     with ExitStack() as stack:
         # Dask logs a traceback for each lost connection; the error below says it once.
         log = logging.getLogger("distributed.client")
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
         workers = jobs or (blocks.usable_cores() if options.backend.is_simulator else 1)
-        target = stack.enter_context(_local_cluster(workers)) if address == "local" else address
+        target = address
+        if address == "local":
+            with finishing_first(), _children_deaf_to_interrupts():
+                target = stack.enter_context(_local_cluster(workers))
         try:
             client = stack.enter_context(distributed.Client(target, set_as_default=False))
         except (OSError, ValueError) as error:
@@ -65,6 +73,23 @@ def run_on_cluster(
             yield from _Dispatch(client, address, job).results(cases)
         except (OSError, CancelledError) as error:
             raise OpbenchError(f"--cluster {address}: lost the scheduler or a worker: {error}") from None
+
+
+@contextmanager
+def _children_deaf_to_interrupts() -> Iterator[None]:
+    """Ctrl-C reaches the whole process group, and a worker that is still importing would print a traceback."""
+    if sys.platform == "win32":
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    # Starting the tracker unblocks SIGINT, so it goes first.
+    resource_tracker.ensure_running()
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _local_cluster(workers: int) -> Any:

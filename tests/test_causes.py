@@ -330,3 +330,12 @@ def test_a_fault_that_changes_no_bits_is_not_named():
 @pytest.mark.parametrize("op", ["rmsnorm", "layernorm", "layernorm_grad"])
 def test_an_overflow_of_float32_is_not_blamed_on_16_bits(op):
     assert causes_of(sound(op), one_case(op, [16, 72], "float32", inputs={"x": {"dist": "special"}})) == ()
+
+
+def test_an_overflow_in_the_last_column_is_not_a_dropped_tail():
+    def unguarded(x, axis):
+        with np.errstate(all="ignore"):
+            return {"y": np.exp(x) / np.exp(x).sum(axis, keepdims=True)}
+
+    case = one_case("softmax", [2, 201], "float32", inputs={"x": {"dist": "impulse", "value": 200, "every": 201}})
+    assert names(causes_of(unguarded, case)) == ["exp-overflow"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -62,11 +62,16 @@ def find_faults(
             return zeros + matching.best_matches(rows, matching.wrong_formulas(rows))
         if matching.has_narrow_inputs(rows):
             return []
+        formulas = cache(
+            lambda: matching.best_matches(rows, chain(matching.wrong_formulas(rows), matching.exchanges(rows)))
+        )
         # Sums over wrong rows are wrong too, so the rows decide if they can.
         return _first(
+            # An overflow may happen to fall in the tail, and a formula that predicts its place says more.
+            lambda: formulas() if np.isnan(rows.actual).any() else [],
             lambda: dropped_tails(rows, actual, blank, anything=False),
             lambda: matching.truncation(rows),
-            lambda: matching.best_matches(rows, chain(matching.wrong_formulas(rows), matching.exchanges(rows))),
+            formulas,
             lambda: scan_faults(rows),
             lambda: _short_sums(rows, actual),
             lambda: dropped_tails(rows, actual, blank, anything=True),

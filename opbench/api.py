@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from opbench.errors import OpbenchError
-from opbench.maths import erf
-from opbench.ops.user import load_operators, operator, operator_of
-from opbench.results import BREAKS_THE_GATE, CaseResult, Report
+from opbench.formula.declare import load_operators, operator, operator_of
+from opbench.formula.maths import erf
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
 
 if TYPE_CHECKING:
     from opbench.backends.base import BackendSpec
@@ -131,8 +131,8 @@ def _check_positive(**numbers: float) -> None:
 def _backend_spec(
     kernel: Kernel, arrays: str, device: object, timeout: float = 300.0, files: Mapping[str, str] | None = None
 ) -> "BackendSpec":
+    from opbench.arrays.layout import parse_renames
     from opbench.backends.base import BackendSpec
-    from opbench.tensors.layout import parse_renames
 
     renames = parse_renames(f"{name}={path}" for name, path in (files or {}).items())
     if isinstance(kernel, str | os.PathLike):

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from opbench import blocks
+from opbench.arrays import blocks
 from opbench.cases.inputs import make_problem
 from opbench.cases.select import Selection, load_suite
 from opbench.judge.standards import STANDARDS

@@ -14,16 +14,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from opbench import blocks, faults
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, widen
 from opbench.cases.case import Case
 from opbench.cases.inputs import make_problem
 from opbench.cases.select import Selection, load_suite
 from opbench.diagnose.causes import find_causes
-from opbench.formats import Array, widen
+from opbench.formula.operator import Problem
+from opbench.judge.results import Cause
 from opbench.judge.rules import Tolerance
-from opbench.ops.spec import Problem
-from opbench.results import Cause
-from opbench.verdicts import judge
+from opbench.judge.verdicts import judge
+from opbench.sim import faults
 from tests.kernels import FAULTY, SOUND, UNLISTED
 from tests.support import kernel_outputs
 

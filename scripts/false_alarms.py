@@ -4,7 +4,8 @@ import argparse
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from opbench import blocks, ops
+from opbench import ops
+from opbench.arrays import blocks
 from tests.stress import MILLION, stress_runs
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import opbench
 from opbench.cases.inputs import make_problem
 from opbench.cases.load import cases_from
-from opbench.ops.user import operator_of
-from opbench.verdicts import judge
+from opbench.formula.declare import operator_of
+from opbench.judge.verdicts import judge
 
 NAN, INF = np.nan, np.inf
 NUMPY = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}

@@ -1,12 +1,13 @@
 """Running an operator's kernel directly, and comparing bits."""
 
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import numpy as np
 
-from opbench import blocks, ops
+from opbench.arrays import blocks
+from opbench.arrays.formats import poisoned
 from opbench.cases.inputs import make_problem
-from opbench.formats import poisoned
 from tests.support import as_float64
 
 
@@ -19,7 +20,7 @@ def run_kernel(case, buffer_bytes=None, **settings):
     inputs = {name: tensor.copy() for name, tensor in problem.inputs.items()}
     outputs = {t.name: poisoned(case.slots[t.name].shape, case.slots[t.name].format) for t in case.op.outputs}
     with blocks.using_threads(2):
-        plan = ops.part(case.op, "kernel").run(machine, inputs, outputs, **case.attributes)
+        plan = resolve_name(case.op.tiled_kernel)(machine, inputs, outputs, **case.attributes)
         results = {name: as_float64(tensor) for name, tensor in outputs.items()}
         results |= {f"{name}_after": as_float64(tensor) for name, tensor in inputs.items()}
         return {name: as_float64(tensor) for name, tensor in problem.inputs.items()}, results, plan

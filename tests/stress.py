@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from opbench import ops, reference
+from opbench import ops
+from opbench.arrays.formats import TENSOR_FORMATS, store, widen
 from opbench.cases.inputs import make_problem
-from opbench.formats import TENSOR_FORMATS, store, widen
+from opbench.formula import reference
 from tests.kernels import SOUND
 from tests.support import DTYPES, one_case, verdict_of
 

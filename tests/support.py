@@ -5,7 +5,7 @@ import numpy as np
 
 from opbench.cases.inputs import make_problem
 from opbench.cases.load import cases_from
-from opbench.verdicts import judge
+from opbench.judge.verdicts import judge
 
 DTYPES = ("float16", "bfloat16", "float32")
 

@@ -11,10 +11,8 @@ from tests.conftest import ROOT
 
 PACKAGE = ROOT / "opbench"
 ROWS = [
-    {"errors", "interrupts"}, {"formats"}, {"results", "blocks", "summation", "lookup"}, {"maths"},
-    {"machine", "budget", "tensors"}, {"ops"}, {"reference"}, {"simulator"}, {"judge", "faults"}, {"verdicts"},
-    {"cases"}, {"golden", "compare", "starter"}, {"backends"}, {"diagnose"}, {"runner"}, {"explain", "audit"},
-    {"report"}, {"api"}, {"cli"}, {"__init__", "__main__"},
+    {"errors"}, {"arrays"}, {"formula"}, {"judge", "sim"}, {"ops"}, {"cases"}, {"golden"}, {"backends"}, {"diagnose"},
+    {"runner"}, {"report"}, {"api"}, {"cli"}, {"__init__", "__main__"},
 ]  # fmt: skip
 ROW = {name: number for number, row in enumerate(ROWS) for name in row}
 HOMES = {"click": {"cli"}, "rich": {"report", "cli"}, "yaml": {"cases"}}
@@ -52,7 +50,7 @@ def test_only_an_operators_folder_names_it():
         for path in SOURCES
         for node in ast.walk(ast.parse(path.read_text()))
         # np.cumsum has a budget rule under its NumPy name.
-        if part_of(path) not in ("ops", "budget")
+        if part_of(path) not in ("ops", "formula")
         and isinstance(node, ast.Constant)
         and node.value in ops.builtin_names()
     ]
@@ -75,7 +73,7 @@ def test_nothing_above_the_reports_prints():
 @pytest.mark.parametrize("name", ops.builtin_names())
 def test_a_formula_shares_no_arithmetic_with_its_kernel(name):
     used = {word for names in imports(PACKAGE / "ops" / name / "kernel.py") for word in names}
-    assert not used & {"formula", "_gated", "maths"}
+    assert not used & {"formula", "_gated"}
     assert (ROOT / "cases" / f"{name}.yaml").is_file()
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from opbench.arrays.formats import BFLOAT16, FORMATS, Array, Shape, format_of, poisoned
 from opbench.errors import CaseError, OpbenchError
-from opbench.formats import BFLOAT16, FORMATS, Array, Shape, format_of, poisoned
 
 # Padded rows start at multiples of this many elements, as a pitched allocation's do.
 _PITCH = 16

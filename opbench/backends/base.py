@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opbench.arrays.formats import Array
 from opbench.cases.case import Case
-from opbench.formats import Array
-from opbench.ops.spec import Problem
+from opbench.formula.operator import Problem
 
 DEFAULT_TIMEOUT = 300.0
 # A kernel that exits with this status declines its case, as Automake's tests do.
@@ -65,6 +65,10 @@ class Execution:
     warnings: tuple[str, ...] = ()
     # Inputs that the kernel changed, whether or not the case lets it.
     changed_inputs: tuple[str, ...] = ()
+    # What else the kernel did that fails the case, such as a store past an output's end, as sentences.
+    violations: tuple[str, ...] = ()
+    # Saved inputs that the kernel did not take.
+    recomputed: frozenset[str] = frozenset()
 
 
 class Backend:

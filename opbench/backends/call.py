@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from opbench.arrays.files import convert, same_elements, shape_text
+from opbench.arrays.formats import Array, Format, format_of, widen
 from opbench.backends.arrays import NumpyArrays, backing, fill_with_nan, laid_out, to_stored
 from opbench.backends.base import DECLINING_STATUS, Execution
 from opbench.backends.stale import nan_in_new_memory
 from opbench.cases.case import Case, value_text
 from opbench.errors import CaseError, Declined, suggest
-from opbench.formats import Array, Format, format_of, widen
-from opbench.ops.spec import Problem, Slot
-from opbench.tensors.files import convert, same_elements, shape_text
+from opbench.formula.operator import Problem, Slot
 
 Kernel = Callable[..., Any]
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
@@ -40,7 +40,7 @@ class Call:
     """All that a kernel's process needs to know of a case, as plain data."""
 
     op: str
-    is_builtin: bool
+    torch_kernel: str
     inputs: dict[str, Array]
     layouts: dict[str, str]
     attributes: dict[str, Any]
@@ -54,7 +54,7 @@ class Call:
         outputs = {t.name: Output(case.slots[t.name], t.name in case.required, t.often_wider) for t in case.op.outputs}
         return Call(
             case.op.name,
-            case.op.is_builtin,
+            case.op.torch_kernel,
             dict(problem.inputs),
             {name: source.layout for name, source in case.inputs.items()},
             dict(case.attributes),

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from opbench.arrays.files import open_tensor
+from opbench.arrays.formats import BFLOAT16, FLOAT32, Array, widen
+from opbench.arrays.layout import golden_file, output_file
 from opbench.backends.base import Backend, Execution
 from opbench.backends.call import as_declared
 from opbench.cases.case import Case
 from opbench.errors import CaseError, OpbenchError
-from opbench.formats import BFLOAT16, FLOAT32, Array, widen
+from opbench.formula.operator import Problem, Tensor
 from opbench.golden import manifest
 from opbench.golden.encoding import tensor_hash
 from opbench.golden.manifest import Manifest
-from opbench.ops.spec import Problem, Tensor
-from opbench.tensors.files import open_tensor
-from opbench.tensors.layout import golden_file, output_file
 
 
 def check_dump(folder: Path) -> None:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
+from opbench.arrays.files import shape_text, write_raw
+from opbench.arrays.formats import Array
+from opbench.arrays.layout import input_file, output_file
 from opbench.backends.base import Backend, BackendSpec, Execution
 from opbench.backends.process import Process
 from opbench.cases.case import Case, value_text
 from opbench.errors import CaseError, OpbenchError
-from opbench.formats import Array
-from opbench.ops.spec import Problem, Slot
-from opbench.tensors.files import shape_text, write_raw
-from opbench.tensors.layout import input_file, output_file
+from opbench.formula.operator import Problem, Slot
 
 _DESCRIPTION = "case.json"
 _DESCRIPTION_VERSION = 1

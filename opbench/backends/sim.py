@@ -2,9 +2,9 @@
 
 from opbench.backends.base import Backend, Execution
 from opbench.cases.case import Case
-from opbench.faults import simulate_fault
-from opbench.ops.spec import Problem
-from opbench.simulator import simulate
+from opbench.formula.operator import Problem
+from opbench.sim.faults import simulate_fault
+from opbench.sim.simulator import simulate
 
 
 class SimBackend(Backend):

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from opbench.arrays.formats import poisoned
 from opbench.backends.arrays import NumpyArrays
-from opbench.formats import poisoned
-from opbench.ops.spec import Slot
+from opbench.formula.operator import Slot
 
 _M_PERTURB = -6
 # glibc fills new memory with the complement of the low byte, and all ones is NaN in every format.

@@ -4,16 +4,16 @@ import os
 import pickle
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import IO, Any
 
-from opbench import ops
 from opbench.backends.arrays import NumpyArrays, arrays_for
 from opbench.backends.base import Execution
 from opbench.backends.call import Call, Caller, Kernel, OutputNotOffered, describe
 from opbench.backends.source import Source, search_working_folder
 from opbench.errors import CaseError, Declined, OpbenchError, suggest
-from opbench.ops.user import import_file, operator_of
+from opbench.formula.declare import import_file, operator_of
 
 
 def send(stream: IO[bytes], message: object) -> None:
@@ -59,11 +59,10 @@ class TorchKernels:
     """PyTorch's own. A combination of dtypes or outputs that it does not offer is a SKIP."""
 
     def run(self, caller: Caller, call: Call) -> Execution:
-        module = ops.part(ops.builtin(call.op), "torch") if call.is_builtin else None
-        if module is None:
+        if not call.torch_kernel:
             raise Declined(f"PyTorch has no kernel for {call.op}; call it from a file of your own with --arrays torch")
         try:
-            return caller.run(getattr(module, call.op), call)
+            return caller.run(resolve_name(call.torch_kernel), call)
         except OutputNotOffered as error:
             raise Declined(f"PyTorch does not offer this: {error}") from None
         except CaseError as error:

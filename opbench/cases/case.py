@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opbench.formats import Array, Format, Precision, Shape
+from opbench.arrays.formats import Array, Format, Shape
+from opbench.formula.operator import Operator, Slot
+from opbench.formula.precision import Precision
 from opbench.judge.rules import Tolerance
-from opbench.machine.arithmetic import Arithmetic
-from opbench.machine.chips import Settings
-from opbench.machine.tiling import Machine
-from opbench.ops.spec import Operator, Slot
+from opbench.sim.arithmetic import Arithmetic
+from opbench.sim.chips import Settings
+from opbench.sim.tiling import Machine
 
 
 @dataclass(frozen=True, slots=True, eq=False)

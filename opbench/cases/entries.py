@@ -7,15 +7,15 @@ from pathlib import Path as FilePath
 from typing import Any
 
 from opbench import ops
+from opbench.arrays.generate import DISTRIBUTIONS
 from opbench.cases import fields
 from opbench.cases.case import Input, Origin
 from opbench.cases.kinds import bare, choice
 from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, Path, Setting, read_value, unknown_key
 from opbench.cases.nodes import Node, Place, Problems
 from opbench.errors import shorten, suggest
+from opbench.formula.operator import Operator
 from opbench.judge.rules import Tolerance
-from opbench.ops.spec import Operator
-from opbench.tensors.generate import DISTRIBUTIONS
 
 _NORMAL = Input("normal", {key: value for key, value in DISTRIBUTIONS["normal"].items() if value is not None})
 _DERIVED = Input()
@@ -61,8 +61,8 @@ def misfit(op: Operator, path: Path, setting: Setting) -> str | None:
         if path[1] not in names:
             return f"{op.name} has no {path[0][:-1]} {shorten(path[1])}; {suggest(path[1], names)}"
     if path[0] == "sizes":
-        axes = {word for tensor in op.tensors for word in tensor.pattern.split() if word.isidentifier()}
-        if op.is_builtin:
+        axes = op.size_names
+        if not axes:
             return f"sizes: {op.name} has no free size; its shape fixes every axis"
         if path[1] not in axes:
             return f"{op.name} has no free size {shorten(path[1])}; {suggest(path[1], sorted(axes))}"
@@ -139,7 +139,7 @@ class Entry:
             attribute = next(each for each in self.op.attributes if each.name == name)
             if attribute.name in given:
                 self.problems.add(place, f"the key {shorten(typed)} repeats the attribute {attribute.name}; keep one")
-            values = read_value(fields.attribute_kind(self.op, attribute), node, (typed,), place, self.problems)
+            values = read_value(fields.attribute_kind(attribute), node, (typed,), place, self.problems)
             given[attribute.name] = (attribute.default,) if values is INVALID else values
         self.attributes = {each.name: given.get(each.name, (each.default,)) for each in self.op.attributes}
 

@@ -8,21 +8,21 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from opbench.arrays.files import open_tensor, same_elements, shape_text
+from opbench.arrays.formats import TENSOR_FORMATS, Format, Shape
 from opbench.cases import fields
 from opbench.cases.case import Case, Sim, value_text
 from opbench.cases.entries import Entry
 from opbench.cases.layers import ATTRIBUTE
 from opbench.errors import OpbenchError, shorten
-from opbench.formats import TENSOR_FORMATS, Format, Precision, Shape
-from opbench.machine.chips import CHIPS, Settings
-from opbench.ops.spec import Operator, ShapeError, Slot
-from opbench.tensors.files import open_tensor, same_elements, shape_text
+from opbench.formula.operator import Operator, ShapeError, Slot
+from opbench.formula.precision import Precision
+from opbench.sim.chips import CHIPS, Settings
 
 _SAFE_NAME = re.compile(r"\w[\w.+=-]*")
 _SAFE_VALUE = re.compile(r"[\w.+-]+")
 # The part of an id after the operator is a folder's name, with room for a temporary suffix.
 _LONGEST_ID = 220
-_DEFAULT_PRECISION = Precision()
 # A mapping as a cache's key.
 _Items = tuple[tuple[str, Any], ...]
 
@@ -31,21 +31,14 @@ def _combinations(lists: Mapping[str, tuple[Any, ...]]) -> list[dict[str, Any]]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def _precision(stated: Mapping[str, str]) -> Precision:
-    if not stated:
-        return _DEFAULT_PRECISION
-    compute = stated.get("compute", "float32")
-    modes = {key: stated[key] for key in ("rounding", "overflow", "statistics") if key in stated}
-    return Precision(TENSOR_FORMATS[compute], TENSOR_FORMATS[stated.get("accumulate", compute)], **modes)
-
-
 @lru_cache(maxsize=256)
 def _sim(op: Operator, given_items: _Items, promised_items: _Items, xfail: str | None) -> Sim:
     given, promised = dict(given_items), dict(promised_items)
-    chip = CHIPS[given.get("chip", op.chips[0].name)]
+    default_chip = next(iter(op.chips or CHIPS))
+    chip = CHIPS[given.get("chip", default_chip)]
     inherited = {**promised, **({"overflow": "saturate"} if chip.always_saturates else {})}
     overrides = {key: value for key, value in given.items() if key in fields.PRECISION}
-    precision = _precision({**inherited, **overrides})
+    precision = Precision.stated({**inherited, **overrides})
     defaults: dict[str, Any] = {
         "algorithm": next(iter(op.algorithms), ""),
         "tmp_bytes": None,
@@ -53,11 +46,12 @@ def _sim(op: Operator, given_items: _Items, promised_items: _Items, xfail: str |
         "reuse_source": False,
     }
     settings = Settings(chip, cores=given.get("cores"), **{key: given.get(key, each) for key, each in defaults.items()})
-    defaults |= {"chip": op.chips[0].name, "cores": chip.cores}
+    defaults |= {"chip": default_chip, "cores": chip.cores}
 
     def is_default(key: str) -> bool:
         if key in overrides:
-            return precision == _precision({**inherited, **{k: v for k, v in overrides.items() if k != key}})
+            without = {"overflow": "inf", **inherited, **{k: v for k, v in overrides.items() if k != key}}
+            return Precision.stated(without) == Precision.stated({**without, key: given[key]})
         return given[key] in (None, defaults.get(key))
 
     stated = {key: value for key, value in given.items() if not is_default(key)}
@@ -139,7 +133,7 @@ def expand(entry: Entry) -> Iterator[Case]:
         "inputs": entry.inputs,
         "tolerances": entry.tolerances,
         "required": frozenset(t.name for t in op.outputs if listed.get(t.name, not t.optional)),
-        "precision": _precision(promised),
+        "precision": Precision.stated(promised),
         "stated_precision": promised,
         "may_overwrite": entry.get("may_overwrite", default=()),
         "tags": entry.get("tags", default=()),

@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from opbench.arrays.generate import DISTRIBUTIONS
 from opbench.cases import kinds
 from opbench.cases.kinds import (
     DTYPE,
@@ -19,11 +20,10 @@ from opbench.cases.kinds import (
     several,
 )
 from opbench.cases.nodes import Node
-from opbench.faults import FAULTS
+from opbench.formula.operator import Attribute, Operator
 from opbench.judge.standards import TOLERANCE_NAMES
-from opbench.machine.chips import CHIPS
-from opbench.ops.spec import Attribute, Operator
-from opbench.tensors.generate import DISTRIBUTIONS
+from opbench.sim.chips import CHIPS
+from opbench.sim.faults import FAULTS
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,9 @@ PRECISION = {
     "accumulate": Field(DTYPE, "The dtype of running sums; defaults to compute"),
     "rounding": Field(choice(("nearest", "truncate")), "How narrowing casts round"),
     "overflow": Field(choice(("inf", "saturate")), "What a result too large for its dtype becomes"),
+    "intermediates": Field(choice(("compute", "storage")), "Whether elementwise results may pass through the dtype"),
+    "matmul": Field(choice(("storage", "compute", "tf32", "tf32-nearest")), "How a product's operands may be rounded"),
+    "functions": Field(choice(("accurate", "fast")), "Whether tanh, rsqrt and reciprocal may be approximate"),
     "statistics": Field(choice(("compute", "storage")), "The dtype of statistics saved between kernels"),
 }
 SIM = {
@@ -144,7 +147,7 @@ def home_of(key: str) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def attribute_kind(op: Operator, attribute: Attribute) -> Kind:
+def attribute_kind(attribute: Attribute) -> Kind:
     if attribute.choices:
         # PyTorch's and Ascend's words for the two GELUs.
         spellings = {"none": "erf", "0": "erf", "1": "tanh"} if "erf" in attribute.choices else None
@@ -156,7 +159,7 @@ def attribute_kind(op: Operator, attribute: Attribute) -> Kind:
     real = number(attribute.minimum)
     if isinstance(attribute.default, float):
         return several(real)
-    if op.is_builtin:
+    if attribute.whole:
         return several(integer())
 
     def whole_if_possible(node: Node) -> float:

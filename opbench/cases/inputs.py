@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opbench import reference
+from opbench.arrays.files import open_tensor
+from opbench.arrays.formats import Array, store
+from opbench.arrays.generate import generate
 from opbench.cases.case import Case
-from opbench.formats import Array, store
-from opbench.ops.spec import Problem
-from opbench.tensors.files import open_tensor
-from opbench.tensors.generate import generate
+from opbench.formula import reference
+from opbench.formula.operator import Problem
 
 
 def make_problem(case: Case) -> Problem:

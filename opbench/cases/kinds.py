@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from opbench.arrays.files import MAX_RANK
+from opbench.arrays.formats import TENSOR_FORMATS, Array, Shape
 from opbench.cases.nodes import MAX_PROBLEMS, Node
 from opbench.errors import shorten, suggest
-from opbench.formats import TENSOR_FORMATS, Array, Shape
-from opbench.tensors.files import MAX_RANK
 
 _NUMBER = r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d+)?"
 _NON_FINITE = r"[-+]?\.?([iI][nN][fF]([iI][nN][iI][tT][yY])?|[nN][aA][nN])"

@@ -9,7 +9,7 @@ from opbench.cases.fields import Field, Named, Section
 from opbench.cases.kinds import FLAG, Invalid, Kind
 from opbench.cases.nodes import Node, Place, Problems
 from opbench.errors import shorten, suggest
-from opbench.ops.spec import Operator
+from opbench.formula.operator import Operator
 
 Path = tuple[str, ...]
 # The first word of the path of a top-level key that only the operator can explain.

@@ -15,8 +15,8 @@ from opbench.cases.expand import expand
 from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, count_cases, merged, read_layer, read_override, unknown_key
 from opbench.cases.limits import MAX_CASES, TOO_MANY_CASES
 from opbench.cases.nodes import Node, Place, Problems
+from opbench.formula.operator import Operator
 from opbench.ops import builtin, builtin_names
-from opbench.ops.spec import Operator
 
 _SUFFIXES = (".yaml", ".yml")
 

@@ -8,7 +8,7 @@ from opbench import ops
 from opbench.cases import fields
 from opbench.cases.fields import Field, Named, Section
 from opbench.cases.kinds import choice, several
-from opbench.ops.spec import Operator
+from opbench.formula.operator import Operator
 
 Schema = dict[str, Any]
 _REQUIRED = ("op", "shape", "dtype")
@@ -46,7 +46,7 @@ def _describe(spec: Field | Section | Named) -> Schema:
 def _attributes(op: Operator) -> Schema:
     """Each attribute under every key that gives it."""
     described = {
-        each.name: {"description": f"Default {each.default}", **fields.attribute_kind(op, each).schema}
+        each.name: {"description": f"Default {each.default}", **fields.attribute_kind(each).schema}
         for each in op.attributes
     }
     meanings = {typed: fields.attribute_name(op, typed) for typed in (*described, *fields.ATTRIBUTE_SPELLINGS)}

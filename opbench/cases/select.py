@@ -15,8 +15,8 @@ from opbench.cases.entries import find_operator, unknown_operator
 from opbench.cases.load import Loader, find_files, without_collection
 from opbench.cases.nodes import Place, Problems
 from opbench.errors import OpbenchError, shorten, suggest
-from opbench.ops.spec import Operator
-from opbench.ops.user import load_operators
+from opbench.formula.declare import load_operators
+from opbench.formula.operator import Operator
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
+from opbench.arrays.generate import DISTRIBUTIONS
 from opbench.cases.case import Case, Input
 from opbench.judge.rules import Tolerance
-from opbench.tensors.generate import DISTRIBUTIONS
 
 
 def tolerance_keys(tolerance: Tolerance) -> dict[str, Any]:

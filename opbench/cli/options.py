@@ -103,7 +103,7 @@ def tolerance_from(options: Options) -> "ToleranceOverride":
 
 
 def files_from(options: Options) -> dict[str, str]:
-    from opbench.tensors.layout import parse_renames
+    from opbench.arrays.layout import parse_renames
 
     return parse_renames(options["files"])
 

@@ -6,10 +6,10 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 
 from opbench.cli.options import Options
-from opbench.interrupts import finishing_first
+from opbench.judge.results import Report
 from opbench.report.destinations import Destinations, discard
 from opbench.report.terminal import make_console, print_report
-from opbench.results import Report
+from opbench.runner.interrupts import finishing_first
 
 
 class _Unread:

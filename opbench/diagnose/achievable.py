@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from opbench import reference
+from opbench.arrays.formats import Array, widen
 from opbench.cases.case import Case
 from opbench.diagnose.sampling import sample_rows
 from opbench.errors import CaseError, Declined
-from opbench.formats import Array, widen
+from opbench.formula import reference
+from opbench.formula.operator import Problem
+from opbench.judge.results import Cause, OutputResult
 from opbench.judge.rules import Tolerance, round_up
-from opbench.machine.arithmetic import Arithmetic
-from opbench.machine.tiling import Machine
-from opbench.ops.spec import Problem
-from opbench.results import Cause, OutputResult
-from opbench.simulator import simulate
-from opbench.verdicts import Comparison
+from opbench.judge.verdicts import Comparison
+from opbench.sim.arithmetic import Arithmetic
+from opbench.sim.simulator import simulate
+from opbench.sim.tiling import Machine
 
 # A larger case is checked on this many of its elements, unless only sums over all its rows fail.
 _WHOLE = 1 << 19

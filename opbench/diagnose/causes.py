@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from opbench import faults, reference
+from opbench.arrays.formats import Array, widen
 from opbench.cases.case import Case
 from opbench.diagnose import matching
 from opbench.diagnose.achievable import too_tight
@@ -18,11 +18,12 @@ from opbench.diagnose.sampling import RowSample, column_excerpt, row_excerpt, sa
 from opbench.diagnose.scans import scan_faults
 from opbench.diagnose.unwritten import all_zeros, blank_tails, dropped_tails
 from opbench.errors import CaseError, Declined
-from opbench.formats import Array, widen
-from opbench.machine.arithmetic import Arithmetic
-from opbench.ops.spec import Problem
-from opbench.results import Cause, OutputResult
-from opbench.simulator import simulate
+from opbench.formula import reference
+from opbench.formula.operator import Problem
+from opbench.judge.results import Cause, OutputResult
+from opbench.sim import faults
+from opbench.sim.arithmetic import Arithmetic
+from opbench.sim.simulator import simulate
 
 # The most elements of a case that is simulated again, whole, with a fault planted.
 _SMALL = 1 << 18

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opbench.budget import ErrorModel, Tracked
-from opbench.formats import FLOAT32, Array, Format, round_to, ulp, widen
-from opbench.ops.spec import Operator, Problem
+from opbench.arrays.formats import FLOAT32, Array, Format, round_to, ulp, widen
+from opbench.formula.budget import ErrorModel, Tracked
+from opbench.formula.operator import Operator, Problem
 
 Formula = Callable[..., Any]
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from opbench.arrays.formats import Array
 from opbench.cases.case import Case
 from opbench.diagnose import causes, locate
-from opbench.formats import Array
-from opbench.ops.spec import Problem
-from opbench.results import CaseResult
-from opbench.verdicts import passing_precision
+from opbench.formula.operator import Problem
+from opbench.judge.results import CaseResult
+from opbench.judge.verdicts import passing_precision
 
 _MATTERS_OF_PRECISION = ("narrow-", "truncating-cast", "tolerance-too-tight")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opbench.arrays.formats import FLOAT16, Array
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.intercept import Trace, traced
 from opbench.diagnose.matching import NEARLY_ALL, scaled_bound
-from opbench.formats import FLOAT16, Array
 
 _STEPS = 12
 _HALVINGS = 8

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from opbench.arrays.formats import Array
 from opbench.diagnose.excerpt import Excerpt
-from opbench.formats import Array
 
 # From a sum's position in the formula and its terms, as [lines, n], to its totals or its prefixes.
 Adder = Callable[[int, Array], Array]

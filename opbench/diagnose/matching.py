@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from opbench import faults
+from opbench.arrays.formats import BFLOAT16, FLOAT16, Array, round_to
 from opbench.diagnose.excerpt import Excerpt, Formula
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.sampling import summed_terms
-from opbench.formats import BFLOAT16, FLOAT16, Array, round_to
+from opbench.judge.results import Cause
 from opbench.ops.mistakes import tile_sizes
-from opbench.results import Cause
+from opbench.sim import faults
 
 # A few elements may sit on an overflow threshold or a rounding tie, where kernels differ.
 NEARLY_ALL = 0.995

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from opbench.formats import BFLOAT16, FLOAT16, Array, Format, round_to
+from opbench.arrays.formats import BFLOAT16, FLOAT16, Array, Format, round_to
 from opbench.ops.mistakes import tile_sizes
 
 # Below this many sums at a time, a loop over Python floats beats one over arrays.

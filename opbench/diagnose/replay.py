@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from opbench.arrays.formats import Array, round_to
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.fitting import Fit
 from opbench.diagnose.intercept import Adder, traced
 from opbench.diagnose.matching import scaled_bound
 from opbench.diagnose.orders import Family, Reduction, families, likely_formats
-from opbench.formats import Array, round_to
-from opbench.results import Cause
+from opbench.judge.results import Cause
 
 # Odds against a coincidence, in bits, beyond those spent on the orders tried before.
 _BITS = 8

@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 
 from opbench import ops
+from opbench.arrays.formats import Array, Format, round_to, ulp
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.fitting import Fit, fit_sums
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.orders import in_order, likely_formats
 from opbench.diagnose.replay import lines_within, replayed
-from opbench.formats import Array, Format, round_to, ulp
+from opbench.judge.results import Cause
 from opbench.ops.mistakes import Cancellation
-from opbench.results import Cause
 
 # Odds against a coincidence, in bits.
 _GRID_BITS = 10

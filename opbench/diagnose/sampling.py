@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from opbench import blocks, ops
-from opbench.budget import ErrorModel, Tracked
+from opbench import ops
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, widen
 from opbench.diagnose.excerpt import Excerpt, Formula, named_results
-from opbench.formats import Array, widen
-from opbench.ops.partition import Index, Partition
-from opbench.ops.spec import Problem, Slot
-from opbench.results import OutputResult
+from opbench.formula.budget import ErrorModel, Tracked
+from opbench.formula.operator import Problem, Slot
+from opbench.formula.partition import Index, Partition
+from opbench.judge.results import OutputResult
 
 ELEMENTS = 1 << 14
 # Several rows tell a pattern from a coincidence, so long ones may exceed ELEMENTS, up to LONGEST in all.

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from opbench.arrays.formats import BFLOAT16, Array, Format, round_to, ulp
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import NEARLY_ALL
 from opbench.diagnose.orders import likely_formats, running_sums, tiled
-from opbench.formats import BFLOAT16, Array, Format, round_to, ulp
+from opbench.judge.results import Cause
 from opbench.ops.mistakes import tile_sizes
-from opbench.results import Cause
 
 
 def scan_faults(excerpt: Excerpt) -> list[Cause]:

@@ -7,11 +7,11 @@ from itertools import product
 
 import numpy as np
 
+from opbench.arrays.formats import Array, Shape, widen
 from opbench.diagnose.excerpt import Excerpt
-from opbench.formats import Array, Shape, widen
+from opbench.formula.operator import Problem
+from opbench.judge.results import Cause, OutputResult
 from opbench.ops.mistakes import tile_sizes
-from opbench.ops.spec import Problem
-from opbench.results import Cause, OutputResult
 
 
 @dataclass(frozen=True)

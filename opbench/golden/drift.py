@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opbench import blocks, reference
+from opbench.arrays import blocks
+from opbench.arrays.formats import FLOAT64, Array, Format, round_to, ulp, widen
 from opbench.errors import CaseError
-from opbench.formats import FLOAT64, Array, Format, Precision, round_to, ulp, widen
-from opbench.ops.spec import Problem, Tensor
+from opbench.formula import reference
+from opbench.formula.operator import Problem, Tensor
+from opbench.formula.precision import Precision
 
 # Two CPUs may each use their budget, and a maths library may be a few times worse than the budget assumes.
 _BUDGETS = 8

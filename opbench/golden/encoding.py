@@ -8,14 +8,14 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from opbench import blocks
+from opbench.arrays import blocks
+from opbench.arrays.files import convert
+from opbench.arrays.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Array, Format
+from opbench.arrays.layout import golden_file, input_file, output_file
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError, shorten, suggest
-from opbench.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Array, Format
 from opbench.golden import manifest
 from opbench.golden.manifest import Record
-from opbench.tensors.files import convert
-from opbench.tensors.layout import golden_file, input_file, output_file
 
 
 @dataclass(frozen=True)

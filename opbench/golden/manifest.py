@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from opbench.arrays.formats import FORMATS, TENSOR_FORMATS, Shape
+from opbench.arrays.layout import stays_inside
 from opbench.cases.case import Case, Input
 from opbench.errors import OpbenchError
-from opbench.formats import FORMATS, TENSOR_FORMATS, Shape
-from opbench.tensors.layout import stays_inside
 
 FILE = "manifest.json"
 VERSION = 1

@@ -5,15 +5,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from opbench import blocks
+from opbench.arrays import blocks
+from opbench.arrays.formats import FORMATS
 from opbench.cases.case import Case
 from opbench.cases.inputs import make_problem
 from opbench.errors import CaseError, OpbenchError
-from opbench.formats import FORMATS
 from opbench.golden import atomic, manifest
 from opbench.golden.encoding import Encoding, file_bytes, file_hash, tensor_hash
+from opbench.golden.inventory import Finding, Fresh, survey
 from opbench.golden.manifest import Manifest
-from opbench.golden.survey import Finding, Fresh, survey
 
 
 @contextmanager

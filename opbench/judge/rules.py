@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opbench.formats import Array, ulp
+from opbench.arrays.formats import Array, ulp
 from opbench.judge.sample import Sample
 
 # Figures that add up over blocks, except those named max_*, which take the largest.

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import FLOAT64, Array, Format, Precision, round_to
+from opbench.arrays.formats import FLOAT64, Array, Format, round_to
+from opbench.formula.precision import Precision
 
 
 class Sample:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import BFLOAT16, FLOAT16, FLOAT64, Array, Format, round_to
+from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT64, Array, Format, round_to
 from opbench.judge.rules import Auto, Close, Fixed, Rule, Tolerance, Totals
 from opbench.judge.sample import Sample, same_special
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import Array, Format, binade, round_to
+from opbench.arrays.formats import Array, Format, binade, round_to
+from opbench.judge.results import Element, OutputResult
 from opbench.judge.rules import Rule, Totals
 from opbench.judge.sample import Sample
-from opbench.results import Element, OutputResult
 
 WORST_SHOWN = 5
 # Dot products are the fastest sum of squares, and at this length BLAS starts no threads of its own.

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from opbench.ops.spec import Operator
+from opbench.formula.operator import Operator
 
 
 @cache

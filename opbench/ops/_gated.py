@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opbench.maths import erf
-from opbench.ops.partition import Partition
-from opbench.ops.spec import Attribute, Attributes, Operator, Shapes
+from opbench.formula.maths import erf
+from opbench.formula.operator import Attribute, Attributes, Operator, Shapes
+from opbench.formula.partition import Partition
 
 ATTRIBUTES = (
-    Attribute("dim", -1),
+    Attribute("dim", -1, whole=True),
     Attribute("approximate", "tanh", choices=("tanh", "erf")),
     Attribute("activate_left", False),
 )

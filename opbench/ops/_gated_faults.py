@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import FLOAT16, FLOAT32
-from opbench.maths import narrowed
+from opbench.arrays.formats import FLOAT16, FLOAT32
+from opbench.formula.maths import narrowed
+from opbench.formula.operator import Problem
 from opbench.ops._gated import tanh_argument
 from opbench.ops.mistakes import Mistake
-from opbench.ops.spec import Problem
 
 
 def unguarded_tanh(z: Any) -> Any:

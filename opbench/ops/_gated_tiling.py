@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opbench import blocks
+from opbench.arrays import blocks
+from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of
 from opbench.errors import Declined
-from opbench.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of
-from opbench.machine.buffer import LocalBuffer, Region, round_up
-from opbench.machine.chips import ASCEND_310P, BLOCK_BYTES, Chip
-from opbench.machine.tiling import Machine, Plan
+from opbench.sim.buffer import LocalBuffer, Region, round_up
+from opbench.sim.chips import ASCEND_310P, BLOCK_BYTES, Chip
+from opbench.sim.tiling import Machine, Plan
 
 # The buffer is cut into this many equal parts, for the operands and the scratch space.
 _PARTS = {FLOAT16: 16, BFLOAT16: 18, FLOAT32: 11}

@@ -1,7 +1,7 @@
 """GELU and its derivative as the Ascend chips evaluate them, one rounded instruction at a time."""
 
-from opbench.formats import Array
-from opbench.machine.arithmetic import Arithmetic
+from opbench.arrays.formats import Array
+from opbench.sim.arithmetic import Arithmetic
 
 _A1, _A2, _A3 = -0.07135481627260025, -1.5957691216057308, -0.21406444881780075
 _INV_ROOT_2_PI = 0.3989422804

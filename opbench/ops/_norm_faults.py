@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import FLOAT16, FLOAT32, Array, Format, round_to, ulp
-from opbench.maths import narrowed, rounding_residue
+from opbench.arrays.formats import FLOAT16, FLOAT32, Array, Format, round_to, ulp
+from opbench.formula.maths import narrowed, rounding_residue
+from opbench.formula.operator import Problem
 from opbench.ops.mistakes import Cancellation, narrow_formats, padded_lengths
-from opbench.ops.spec import Problem
 
 # From x and epsilon to the mean and the inverse standard deviation.
 Statistics = Callable[[Any, float], tuple[Any, Any]]

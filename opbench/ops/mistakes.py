@@ -1,7 +1,7 @@
 """The form in which an operator's `faults` module describes wrong versions of its formula.
 
 That module has `FAULTS`, the names that apply to the operator besides those that fit every one, and
-`mistakes(problem)`, which yields formulas for those of them that opbench.faults cannot plant in the machine.
+`mistakes(problem)`, which yields formulas for those of them that opbench.sim.faults cannot plant in the machine.
 For diagnosis it may also have `CANCELLATIONS`, and `PREFIX_SUFFICES = True` if the start of a row fixes the
 start of its outputs.
 """
@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from opbench.formats import BFLOAT16, FLOAT16, Array, Format
-from opbench.ops.spec import Problem
+from opbench.arrays.formats import BFLOAT16, FLOAT16, Array, Format
+from opbench.formula.operator import Problem
 
 
 @dataclass(frozen=True)

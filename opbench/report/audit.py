@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from opbench import __version__
-from opbench.audit.findings import Audit, Finding
 from opbench.report.json_report import plain
 from opbench.report.terminal import say
 from opbench.report.text import counted, printable
+from opbench.runner.audit.findings import Audit, Finding
 
 VERSION = 1
 

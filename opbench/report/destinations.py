@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from opbench.errors import OpbenchError
-from opbench.results import Report
+from opbench.judge.results import Report
 
 # Each option's module has `render(report)`, which yields the text in parts.
 _MODULES = {"--json": "json_report", "--junit-xml": "junit", "--markdown": "markdown", "--html": "html"}

@@ -6,11 +6,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from opbench.explain import Explanation, Witness
-from opbench.explain.shrink import Smallest
+from opbench.judge.results import MAP_LEGEND, CaseResult, OutputResult, Picture
 from opbench.report import text
 from opbench.report.terminal import PRE_CHECK_NOTE, STYLES, print_case_table, print_warnings, say
-from opbench.results import MAP_LEGEND, CaseResult, OutputResult, Picture
+from opbench.runner.explain import Explanation, Witness
+from opbench.runner.explain.shrink import Smallest
 
 _CELL_STYLES = dict(
     zip(MAP_LEGEND, ("dim", "dim", "yellow", "red", "bold red", "bold blue", "magenta", "bold magenta"), strict=True)

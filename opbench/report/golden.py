@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rich.console import Console
 
 from opbench.golden.drift import Change
-from opbench.golden.survey import Finding
+from opbench.golden.inventory import Finding
 from opbench.report import text
 from opbench.report.terminal import say
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 
 from opbench import __version__
+from opbench.judge.results import BREAKS_THE_GATE, MAP_LEGEND, STATUSES, CaseResult, OutputResult, Picture, Report
 from opbench.report import text
-from opbench.results import BREAKS_THE_GATE, MAP_LEGEND, STATUSES, CaseResult, OutputResult, Picture, Report
 
 # A kernel's error can hold any amount of its output. The JSON report keeps all of it.
 _LONGEST_MESSAGE = 3000

@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from opbench import __version__
-from opbench.results import Report
+from opbench.judge.results import Report
 
 VERSION = 1
 

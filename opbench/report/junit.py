@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
 from opbench.report import text
-from opbench.results import BREAKS_THE_GATE, CaseResult, Report
 
 _TAGS = {"fail": "failure", "xpass": "failure", "regressed": "failure", "error": "error"}
 _TAGS |= {"skip": "skipped", "xfail": "skipped"}

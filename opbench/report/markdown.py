@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from opbench.judge.results import BREAKS_THE_GATE, STATUSES, CaseResult, Report
 from opbench.report import text
-from opbench.results import BREAKS_THE_GATE, STATUSES, CaseResult, Report
 
 Item = TypeVar("Item")
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opbench.ops.spec import Operator, Tensor
+from opbench.formula.operator import Operator, Tensor
 from opbench.report.terminal import say
 from opbench.report.text import printable
 
@@ -41,7 +41,7 @@ def print_operator(console: Console, op: Operator, faults: Iterable[str]) -> Non
         "inputs": map(signature, op.inputs),
         "outputs": map(signature, op.outputs),
         "attributes": map(str.__add__, _attributes(op), choices),
-        "sim.chip": [chip.name for chip in op.chips if op.is_builtin],
+        "sim.chip": op.chips,
         "sim.algorithm": op.algorithms,
         "sim.fault": faults,
     }

@@ -13,8 +13,8 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
 from opbench.report import text
-from opbench.results import BREAKS_THE_GATE, CaseResult, Report
 
 STYLES = {
     "PASS": "green",

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from opbench.results import STATUSES, ULP_EDGES, CaseResult, Element, OutputResult, Picture, Report
+from opbench.judge.results import STATUSES, ULP_EDGES, CaseResult, Element, OutputResult, Picture, Report
 
 # Controls, line separators, direction overrides, and what XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(

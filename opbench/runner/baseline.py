@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opbench.errors import OpbenchError
-from opbench.results import CaseResult, OutputResult
+from opbench.judge.results import CaseResult, OutputResult
 from opbench.runner.saved import read_report
 
 _VANISHED_NAMED = 50

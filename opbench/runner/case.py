@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opbench import reference
 from opbench.backends.base import Backend, BackendSpec, Execution
 from opbench.cases.case import Case
 from opbench.cases.inputs import inputs_hash, make_problem
 from opbench.errors import CaseError, Declined, OpbenchError
-from opbench.ops.spec import Problem
-from opbench.results import CaseResult
-from opbench.verdicts import Verdict, judge
+from opbench.formula import reference
+from opbench.formula.operator import Problem
+from opbench.judge.results import CaseResult
+from opbench.judge.verdicts import Verdict, judge
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ def _judged(
     result: CaseResult, case: Case, problem: Problem, backend: Backend, options: RunOptions, explains: bool
 ) -> CaseResult:
     execution, verdict, messages = _repeated(case, problem, backend, options)
-    if forbidden := _forbidden_changes(case, execution):
-        messages.append(f"the kernel changed its input {', '.join(forbidden)}; list it in may_overwrite if it may")
+    problem = replace(problem, recomputed=execution.recomputed)
+    messages += (forbidden := _violations(case, execution))
     result = replace(
         result,
         status="pass" if verdict.passed and not forbidden else "fail",
@@ -129,8 +129,10 @@ def _judged(
     return result
 
 
-def _forbidden_changes(case: Case, execution: Execution) -> list[str]:
-    return [name for name in execution.changed_inputs if name not in case.may_overwrite]
+def _violations(case: Case, execution: Execution) -> list[str]:
+    changed = ", ".join(name for name in execution.changed_inputs if name not in case.may_overwrite)
+    overwrite = f"the kernel changed its input {changed}; list it in may_overwrite if it may"
+    return [*[overwrite] * bool(changed), *execution.violations]
 
 
 def _repeated(
@@ -140,21 +142,21 @@ def _repeated(
     try:
         first = backend.run(case, problem)
     except CaseError:
-        if not case.op.is_builtin:
-            # If the formula breaks its own declaration, that is the error to report, not the kernel's shape.
-            reference.expected(problem, case.tolerances, rounded=True)
+        # If the formula breaks its own declaration, that is the error to report, not the kernel's shape.
+        reference.check_outputs(problem)
         raise
+    problem = replace(problem, recomputed=first.recomputed)
     verdict = judge(problem, first.outputs, case.tolerances, options.all_standards)
     varied = 0
     for attempt in range(2, options.repeat + 1):
-        if not verdict.passed or _forbidden_changes(case, first):
+        if not verdict.passed or _violations(case, first):
             break
         again = backend.run(case, problem)
         if _same_bits(first, again):
             continue
         varied += 1
         other = judge(problem, again.outputs, case.tolerances, options.all_standards)
-        if not other.passed or _forbidden_changes(case, again):
+        if not other.passed or _violations(case, again):
             return again, other, [f"results vary: run {attempt} of {options.repeat} fails where run 1 passed"]
     if varied:
         warning = f"the bits vary within the tolerance: {varied} of {options.repeat} runs differ from the first"
@@ -163,7 +165,11 @@ def _repeated(
 
 
 def _same_bits(first: Execution, second: Execution) -> bool:
-    if first.outputs.keys() != second.outputs.keys() or first.changed_inputs != second.changed_inputs:
+    if (
+        first.outputs.keys() != second.outputs.keys()
+        or first.changed_inputs != second.changed_inputs
+        or second.violations
+    ):
         return False
     pairs = ((tensor, second.outputs[name]) for name, tensor in first.outputs.items())
     return all(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")) for a, b in pairs)

@@ -16,13 +16,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opbench import __version__, blocks
+from opbench import __version__
+from opbench.arrays import blocks
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError
-from opbench.interrupts import finishing_first
-from opbench.results import CaseResult
+from opbench.judge.results import CaseResult
 from opbench.runner import remote
 from opbench.runner.case import RunOptions, blank_result, repro_command
+from opbench.runner.interrupts import finishing_first
 from opbench.runner.shipping import backend_template, pack, with_imports
 
 _ADDRESS = re.compile(r"((tcp|tls|ws|wss|ucx)://)?([\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)

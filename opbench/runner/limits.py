@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from opbench.results import Report
+from opbench.judge.results import Report
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
-from opbench import blocks
+from opbench.arrays import blocks
 from opbench.backends import open_backend
 from opbench.backends.base import Backend
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError
-from opbench.results import CaseResult
+from opbench.judge.results import CaseResult
 from opbench.runner.case import RunOptions, run_case
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opbench.cases.select import parse_shard
 from opbench.errors import OpbenchError
-from opbench.results import CaseResult, Report
+from opbench.judge.results import CaseResult, Report
 from opbench.runner.limits import ShardReport
 from opbench.runner.saved import read_report
 

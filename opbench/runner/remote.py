@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opbench import backends, blocks
+from opbench import backends
+from opbench.arrays import blocks
 from opbench.backends.base import Backend
 from opbench.backends.source import Source
 from opbench.cases.case import Case
@@ -18,8 +19,8 @@ from opbench.cases.nodes import Problems
 from opbench.cases.select import refuse_oversized
 from opbench.cases.write import to_mapping
 from opbench.errors import OpbenchError
-from opbench.ops.user import load_operators
-from opbench.results import CaseResult
+from opbench.formula.declare import load_operators
+from opbench.judge.results import CaseResult
 from opbench.runner.case import RunOptions, blank_result, repro_command, run_case
 from opbench.runner.shipping import Depot, Parcel
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from opbench.cases.select import parse_shard
 from opbench.errors import OpbenchError, shorten, suggest
-from opbench.results import STATUSES, CaseResult, OutputResult, Report
+from opbench.judge.results import STATUSES, CaseResult, OutputResult, Report
 from opbench.runner.limits import ShardReport
 
 NEWEST_VERSION = 1

@@ -17,7 +17,7 @@ from opbench.cases.nodes import Problems
 from opbench.cases.override import ToleranceOverride
 from opbench.cases.select import Selection, Suite, load_suite, parse_shard, refuse_oversized, shard_of
 from opbench.errors import OpbenchError, shorten
-from opbench.results import BREAKS_THE_GATE, CaseResult, Report
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
 from opbench.runner.case import RunOptions
 from opbench.runner.limits import Limits, ShardReport, Split
 from opbench.runner.local import run_locally

@@ -19,7 +19,7 @@ def command(**options: Any) -> int:
     The default tolerance is torch. auto and the pre-checks need a formula, so they work only with run.
     """
     from opbench.cli.output import deliver
-    from opbench.compare import compare_files
+    from opbench.golden.compare import compare_files
 
     destinations = shared.destinations_from(options)
     if options["json_path"] is not None:

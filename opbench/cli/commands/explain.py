@@ -15,9 +15,9 @@ def command(**options: Any) -> int:
 
     Select exactly one case, usually with --id. If it fails, the kernel is run again on smaller shapes.
     """
-    from opbench.explain import explain
     from opbench.report.explain import print_explanation
     from opbench.report.terminal import make_console
+    from opbench.runner.explain import explain
     from opbench.runner.suite import Request
 
     request = Request(shared.selection_from(options), shared.backend_from(options), shared.tolerance_from(options))

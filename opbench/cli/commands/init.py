@@ -14,8 +14,8 @@ def command(folder: Path) -> None:
 
     They go into DIR, or the working folder. No file is overwritten.
     """
+    from opbench.cli.starter import KERNEL_FILE, write_starter
     from opbench.report.text import printable
-    from opbench.starter import KERNEL_FILE, write_starter
 
     for path, written in write_starter(folder):
         click.echo(printable(f"wrote {path}" if written else f"kept  {path}, which exists"))

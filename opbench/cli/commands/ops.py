@@ -12,11 +12,12 @@ from opbench.errors import OpbenchError
 @shared.ops_option
 def command(name: str | None, op_files: tuple[Path, ...]) -> None:
     """List the operators, or describe one."""
-    from opbench import faults, ops
+    from opbench import ops
     from opbench.cases.entries import find_operator, unknown_operator
-    from opbench.ops.user import load_operators
+    from opbench.formula.declare import load_operators
     from opbench.report.operators import print_operator, print_operators
     from opbench.report.terminal import make_console
+    from opbench.sim import faults
 
     user_ops = load_operators(op_files)
     if name is None:

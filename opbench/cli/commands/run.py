@@ -44,8 +44,8 @@ def command(**options: Any) -> int:
     """
     started = time.perf_counter()
     from opbench.cli.output import deliver
+    from opbench.judge.results import Report
     from opbench.report.progress import progress_bar
-    from opbench.results import Report
     from opbench.runner.suite import Request, Run
 
     destinations = shared.destinations_from(options)

@@ -11,6 +11,6 @@ from opbench.cli import options as shared
 def command(op_files: tuple[Path, ...]) -> None:
     """Print a JSON Schema of case files, for editors."""
     from opbench.cases.schema import case_file_schema
-    from opbench.ops.user import load_operators
+    from opbench.formula.declare import load_operators
 
     click.echo(json.dumps(case_file_schema(load_operators(op_files)), indent=2))

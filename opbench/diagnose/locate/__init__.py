@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from opbench.arrays.formats import Array
 from opbench.diagnose.locate import regions, values
 from opbench.diagnose.locate.survey import Survey, survey_outputs
-from opbench.formats import Array
+from opbench.formula.operator import Problem
+from opbench.judge.results import MAP_LEGEND, OutputResult, Picture
 from opbench.judge.rules import Tolerance
-from opbench.ops.spec import Problem
-from opbench.results import MAP_LEGEND, OutputResult, Picture
 
 _MAP_SHAPE = (12, 64)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opbench.formats import Array, Shape
-from opbench.ops.spec import Problem
+from opbench.arrays.formats import Array, Shape
+from opbench.formula.operator import Problem
 
 
 def view_shape(problem: Problem, name: str) -> Shape:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from opbench.arrays.formats import Array
 from opbench.diagnose.locate.survey import FAILS, FAILS_BY_FAR, INF, NAN, ZERO, Survey
-from opbench.formats import Array
 
 # A pattern is named only if mismatches scattered at random would form it less often than this.
 CHANCE = 1e-4

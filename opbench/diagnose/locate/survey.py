@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opbench import reference
+from opbench.arrays.formats import Array, ulp, widen
 from opbench.diagnose.locate.inputs import aligned_inputs, view_index, view_shape
-from opbench.formats import Array, ulp, widen
+from opbench.formula import reference
+from opbench.formula.operator import Problem
+from opbench.formula.partition import Index
+from opbench.judge.results import MAP_LEGEND, ULP_EDGES, OutputResult
 from opbench.judge.rules import Tolerance
 from opbench.judge.sample import Sample
 from opbench.judge.tally import Marks
-from opbench.ops.partition import Index
-from opbench.ops.spec import Problem
-from opbench.results import MAP_LEGEND, ULP_EDGES, OutputResult
-from opbench.verdicts import Comparison
+from opbench.judge.verdicts import Comparison
 
 # An element's level is its place in MAP_LEGEND. These are the upper edges of the first levels, as shares.
 _SHARE_EDGES = (0.5, 1, 10, 100)

@@ -5,9 +5,9 @@ from itertools import pairwise, permutations
 
 import numpy as np
 
+from opbench.arrays.formats import Array, ulp
 from opbench.diagnose.locate.regions import CHANCE
 from opbench.diagnose.locate.survey import FAILS, Survey, evenly
-from opbench.formats import Array, ulp
 
 _MOST_LINES_FITTED = 16
 # A mean square, in units of the noise, that no other law need improve on.

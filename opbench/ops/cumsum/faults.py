@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from opbench.blocks import spans
-from opbench.maths import narrowed
+from opbench.arrays.blocks import spans
+from opbench.formula.maths import narrowed
+from opbench.formula.operator import Problem
 from opbench.ops.mistakes import Mistake, narrow_formats, tile_sizes
-from opbench.ops.spec import Problem
 
 FAULTS = ("narrow-accumulator", "narrow-carry", "carry-lost", "exclusive-scan")
 PREFIX_SUFFICES = True

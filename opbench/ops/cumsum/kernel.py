@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opbench import blocks
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, format_of
 from opbench.errors import Declined
-from opbench.formats import Array, format_of
-from opbench.machine.rows import Operands, Tile, run_rows
-from opbench.machine.tiling import Footprint, Machine, Plan, plan_rows
 from opbench.ops.cumsum.scans import Scan, Sequential, Sklansky
+from opbench.sim.rows import Operands, Tile, run_rows
+from opbench.sim.tiling import Footprint, Machine, Plan, plan_rows
 
 # The last axis is scanned by transposing this many rows at a time.
 _TRANSPOSED_ROWS = 16

@@ -4,8 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from opbench.formats import Array
-from opbench.machine.arithmetic import Arithmetic
+from opbench.arrays.formats import Array
+from opbench.sim.arithmetic import Arithmetic
 
 
 class Scan(Protocol):

@@ -2,12 +2,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from opbench.maths import stored
+from opbench.formula.maths import stored
+from opbench.formula.operator import Problem
 from opbench.ops._gated import GELU, value_and_gate
 from opbench.ops._gated_faults import attribute_mistakes, overflows, unguarded_tanh
 from opbench.ops.geglu.formula import geglu
 from opbench.ops.mistakes import Mistake, swapping
-from opbench.ops.spec import Problem
 
 FAULTS = ("wrong-gelu", "halves-swapped", "exp-overflow", "outputs-swapped")
 

@@ -1,10 +1,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opbench.formats import Shape
-from opbench.maths import pointwise, stored
+from opbench.arrays.formats import Shape
+from opbench.formula.maths import pointwise, stored
+from opbench.formula.operator import Attributes, Operator, ShapeError, Shapes, Tensor, checked_axis
 from opbench.ops import _gated
-from opbench.ops.spec import Attributes, Operator, ShapeError, Shapes, Tensor, checked_axis
 
 
 def geglu(x: Any, *, dim: int, approximate: str, activate_left: bool) -> tuple[Any, ...]:
@@ -30,4 +30,7 @@ OPERATOR = Operator(
     attributes=_gated.ATTRIBUTES,
     shapes=_shapes,
     partition=_gated.partition,
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.geglu.kernel:run",
+    torch_kernel="opbench.ops.geglu.torch:geglu",
 )

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from opbench.formats import Array
-from opbench.machine.tiling import Machine, Plan
+from opbench.arrays.formats import Array
 from opbench.ops import _gelu_programs
 from opbench.ops._gated_tiling import as_rows, halves, run_tiles
+from opbench.sim.tiling import Machine, Plan
 
 
 def run(

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opbench.maths import erf, stored
+from opbench.formula.maths import erf, stored
+from opbench.formula.operator import Problem
 from opbench.ops._gated import GELU_SLOPE, ROOT_2_OVER_PI, tanh_argument, tanh_slope, value_and_gate
 from opbench.ops._gated_faults import attribute_mistakes, overflows, unguarded_tanh
 from opbench.ops.geglu_grad.formula import geglu_grad
 from opbench.ops.mistakes import Mistake
-from opbench.ops.spec import Problem
 
 FAULTS = ("wrong-gelu", "halves-swapped", "exp-overflow", "term-missing")
 

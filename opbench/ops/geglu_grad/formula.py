@@ -3,11 +3,11 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import Array, Format, Shape
-from opbench.lookup import rounded_function
-from opbench.maths import pointwise, stored
+from opbench.arrays.formats import Array, Format, Shape
+from opbench.arrays.lookup import rounded_function
+from opbench.formula.maths import pointwise, stored
+from opbench.formula.operator import Attributes, Operator, Shapes, Tensor, checked_axis
 from opbench.ops import _gated
-from opbench.ops.spec import Attributes, Operator, Shapes, Tensor, checked_axis
 
 
 def geglu_grad(dy: Any, x: Any, gelu: Any, *, dim: int, approximate: str, activate_left: bool) -> Any:
@@ -44,4 +44,8 @@ OPERATOR = Operator(
     attributes=_gated.ATTRIBUTES,
     shapes=_shapes,
     partition=_gated.partition,
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.geglu_grad.kernel:run",
+    torch_kernel="opbench.ops.geglu_grad.torch:geglu_grad",
+    is_gradient=True,
 )

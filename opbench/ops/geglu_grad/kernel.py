@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from opbench.formats import FLOAT16, Array, format_of
-from opbench.machine.chips import ASCEND_310P
-from opbench.machine.tiling import Machine, Plan
+from opbench.arrays.formats import FLOAT16, Array, format_of
 from opbench.ops import _gelu_programs
 from opbench.ops._gated_tiling import as_rows, halves, run_tiles
+from opbench.sim.chips import ASCEND_310P
+from opbench.sim.tiling import Machine, Plan
 
 
 def run(

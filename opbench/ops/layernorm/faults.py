@@ -2,10 +2,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from opbench.formula.operator import Problem
 from opbench.ops._norm_faults import STATISTICS_FAULTS, Statistics, one_pass_variance, wrong_statistics
 from opbench.ops.layernorm.formula import layernorm
 from opbench.ops.mistakes import Mistake, swapping
-from opbench.ops.spec import Problem
 
 FAULTS = (*STATISTICS_FAULTS, "one-pass-variance", "outputs-swapped")
 CANCELLATIONS = (one_pass_variance(x_position=0),)

@@ -2,9 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from opbench.machine.chips import MI300
-from opbench.maths import row_variance
-from opbench.ops.spec import EPSILON, Operator, Tensor
+from opbench.formula.maths import row_variance
+from opbench.formula.operator import EPSILON, Operator, Tensor
 
 
 def layernorm(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, ...]:
@@ -26,6 +25,8 @@ OPERATOR = Operator(
     ),
     attributes=(EPSILON,),
     reduce_length=lambda name, shape, attributes: 1 if name == "y" else shape[-1],
-    chips=(MI300,),
     algorithms=("block", "welford"),
+    chips=("mi300",),
+    tiled_kernel="opbench.ops.layernorm.kernel:run",
+    torch_kernel="opbench.ops.layernorm.torch:layernorm",
 )

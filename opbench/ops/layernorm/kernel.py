@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opbench import blocks
-from opbench.formats import Array, format_of
-from opbench.machine.arithmetic import LANES
-from opbench.machine.tiling import Machine
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, format_of
 from opbench.ops.layernorm import welford
+from opbench.sim.arithmetic import LANES
+from opbench.sim.tiling import Machine
 
 # For rows up to each width, the (vector width, threads a row) choices. The first that divides the row is taken.
 _LAYOUTS = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opbench.formats import Array, round_to
-from opbench.machine.arithmetic import LANES, Arithmetic
+from opbench.arrays.formats import Array, round_to
+from opbench.sim.arithmetic import LANES, Arithmetic
 
 
 @dataclass(frozen=True)

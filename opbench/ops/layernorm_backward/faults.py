@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from opbench.formula.operator import Problem
 from opbench.ops._norm_faults import (
     STATISTICS_FAULTS,
     Statistics,
@@ -14,7 +15,6 @@ from opbench.ops._norm_faults import (
 )
 from opbench.ops.layernorm_backward.formula import layernorm_backward
 from opbench.ops.mistakes import Mistake, swapping
-from opbench.ops.spec import Problem
 
 FAULTS = (*STATISTICS_FAULTS, "one-pass-variance", "narrow-carry", "term-missing", "outputs-swapped")
 CANCELLATIONS = (one_pass_variance(x_position=1),)

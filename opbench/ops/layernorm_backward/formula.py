@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from opbench.maths import row_variance, saved
-from opbench.ops.spec import EPSILON, Operator, Tensor
+from opbench.formula.maths import row_variance, saved
+from opbench.formula.operator import EPSILON, Operator, Tensor
 
 
 def layernorm_backward(dy: Any, x: Any, gamma: Any, *, epsilon: float) -> tuple[Any, ...]:
@@ -34,4 +34,8 @@ OPERATOR = Operator(
     attributes=(EPSILON,),
     reduce_length=lambda name, shape, attributes: 1 if name == "pd_x" else math.prod(shape[:-1]),
     algorithms=("sqrt", "exp_ln"),
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.layernorm_backward.kernel:run",
+    torch_kernel="opbench.ops.layernorm_backward.torch:layernorm_backward",
+    is_gradient=True,
 )

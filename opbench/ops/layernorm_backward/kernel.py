@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opbench import blocks
-from opbench.formats import Array, poisoned
-from opbench.machine.reductions import RowSum
-from opbench.machine.rows import Operands, Tile, float32_planes, run_rows
-from opbench.machine.tiling import Footprint, Machine
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, poisoned
 from opbench.ops.layernorm_grad import kernel as grad
 from opbench.ops.layernorm_grad_beta import kernel as grad_beta
+from opbench.sim.reductions import RowSum
+from opbench.sim.rows import Operands, Tile, float32_planes, run_rows
+from opbench.sim.tiling import Footprint, Machine
 
 # The chain runs on this many elements at a time, so that res_for_gamma never exists whole.
 _SLAB_ELEMENTS = 1 << 22

@@ -1,11 +1,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opbench.maths import stored
+from opbench.formula.maths import stored
+from opbench.formula.operator import Problem
 from opbench.ops._norm_faults import SCALES, gradient, sound_scale, wrong_gradients
 from opbench.ops.layernorm_grad.formula import layernorm_grad
 from opbench.ops.mistakes import Mistake, padded_lengths, swapping
-from opbench.ops.spec import Problem
 
 FAULTS = (
     *SCALES,

@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from opbench.maths import rounding_residue, stored
-from opbench.ops.spec import EPSILON, Operator, Tensor
+from opbench.formula.maths import rounding_residue, stored
+from opbench.formula.operator import EPSILON, Operator, Tensor
 
 
 def layernorm_grad(dy: Any, x: Any, variance: Any, mean: Any, gamma: Any, *, epsilon: float) -> tuple[Any, ...]:
@@ -33,4 +33,8 @@ OPERATOR = Operator(
     attributes=(EPSILON,),
     algorithms=("sqrt", "exp_ln"),
     reused_inputs=("dy", "x"),
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.layernorm_grad.kernel:run",
+    torch_kernel="opbench.ops.layernorm_grad.torch:layernorm_grad",
+    is_gradient=True,
 )

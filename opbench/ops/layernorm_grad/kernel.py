@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opbench.formats import Array
-from opbench.machine.arithmetic import Arithmetic
-from opbench.machine.reductions import RowSum
-from opbench.machine.rows import Operands, Tile, float32_planes, run_rows
-from opbench.machine.tiling import Footprint, Machine, Plan
+from opbench.arrays.formats import Array
+from opbench.sim.arithmetic import Arithmetic
+from opbench.sim.reductions import RowSum
+from opbench.sim.rows import Operands, Tile, float32_planes, run_rows
+from opbench.sim.tiling import Footprint, Machine, Plan
 
 
 def _powers(m: Arithmetic, v: Array, algorithm: str) -> tuple[Array, Array]:

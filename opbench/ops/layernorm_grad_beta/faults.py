@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
+from opbench.formula.operator import Problem
 from opbench.ops.layernorm_grad_beta.formula import layernorm_grad_beta
 from opbench.ops.mistakes import Mistake, swapping
-from opbench.ops.spec import Problem
 
 FAULTS = ("narrow-accumulator", "narrow-carry", "outputs-swapped", "term-missing")
 

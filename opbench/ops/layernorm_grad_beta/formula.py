@@ -1,7 +1,7 @@
 import math
 from typing import Any
 
-from opbench.ops.spec import Operator, Tensor
+from opbench.formula.operator import Operator, Tensor
 
 
 def layernorm_grad_beta(dy: Any, res_for_gamma: Any) -> tuple[Any, ...]:
@@ -20,4 +20,8 @@ OPERATOR = Operator(
     ),
     reduce_length=lambda name, shape, attributes: math.prod(shape[:-1]),
     reused_inputs=("res_for_gamma",),
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.layernorm_grad_beta.kernel:run",
+    torch_kernel="opbench.ops.layernorm_grad_beta.torch:layernorm_grad_beta",
+    is_gradient=True,
 )

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opbench import blocks
-from opbench.formats import Array, format_of
-from opbench.machine.buffer import Region, round_up
-from opbench.machine.tiling import Footprint, Machine, Plan, plan_rows
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, format_of
+from opbench.sim.buffer import Region, round_up
+from opbench.sim.tiling import Footprint, Machine, Plan, plan_rows
 
 
 def new_accumulators(width: int) -> Array:

@@ -2,10 +2,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from opbench.maths import stored
+from opbench.formula.maths import stored
+from opbench.formula.operator import Problem
 from opbench.ops._norm_faults import STATISTICS_FAULTS, Statistics, wrong_statistics
 from opbench.ops.mistakes import Mistake
-from opbench.ops.spec import Problem
 
 FAULTS = STATISTICS_FAULTS
 

@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from opbench.maths import stored
-from opbench.ops.spec import EPSILON, Operator, Tensor
+from opbench.formula.maths import stored
+from opbench.formula.operator import EPSILON, Operator, Tensor
 
 
 def rmsnorm(x: Any, gamma: Any, *, epsilon: float) -> tuple[Any, ...]:
@@ -20,4 +20,7 @@ OPERATOR = Operator(
     outputs=(Tensor("y", "... H"), Tensor("inv_rms", "...", optional=True, often_wider=True)),
     attributes=(replace(EPSILON, default=1e-6),),
     reduce_length=lambda name, shape, attributes: 1 if name == "y" else shape[-1],
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.rmsnorm.kernel:run",
+    torch_kernel="opbench.ops.rmsnorm.torch:rmsnorm",
 )

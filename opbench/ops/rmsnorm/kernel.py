@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from opbench.formats import Array
-from opbench.machine.reductions import RowSum
-from opbench.machine.rows import Operands, Tile, float32_planes, run_rows
-from opbench.machine.tiling import Footprint, Machine, Plan
+from opbench.arrays.formats import Array
+from opbench.sim.reductions import RowSum
+from opbench.sim.rows import Operands, Tile, float32_planes, run_rows
+from opbench.sim.tiling import Footprint, Machine, Plan
 
 
 def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array], *, epsilon: float) -> Plan:

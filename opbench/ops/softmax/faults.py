@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import FLOAT16, FLOAT32, Format
-from opbench.maths import narrowed
+from opbench.arrays.formats import FLOAT16, FLOAT32, Format
+from opbench.formula.maths import narrowed
+from opbench.formula.operator import Problem
 from opbench.ops.mistakes import Mistake, padded_lengths
-from opbench.ops.spec import Problem
 
 FAULTS = ("narrow-accumulator", "exp-overflow", "padding-counted")
 

@@ -3,10 +3,10 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formats import Shape
-from opbench.maths import sum_of_weights
-from opbench.ops.partition import Partition
-from opbench.ops.spec import Attribute, Attributes, Operator, Shapes, Tensor, checked_axis
+from opbench.arrays.formats import Shape
+from opbench.formula.maths import sum_of_weights
+from opbench.formula.operator import Attribute, Attributes, Operator, Shapes, Tensor, checked_axis
+from opbench.formula.partition import Partition
 
 
 def softmax(x: Any, *, axis: int) -> Any:
@@ -27,7 +27,10 @@ OPERATOR = Operator(
     formula=softmax,
     inputs=(Tensor("x", "..."),),
     outputs=(Tensor("y", "..."),),
-    attributes=(Attribute("axis", -1),),
+    attributes=(Attribute("axis", -1, whole=True),),
     shapes=_shapes,
     partition=lambda op, shapes, attributes: Partition.along(attributes["axis"], shapes, ("x", "y")),
+    chips=("ascend910b", "ascend310p", "ascend950"),
+    tiled_kernel="opbench.ops.softmax.kernel:run",
+    torch_kernel="opbench.ops.softmax.torch:softmax",
 )

@@ -1,0 +1,1 @@
+"""Number formats, rounding, blocks, and generating and reading tensors."""

@@ -1,0 +1,133 @@
+"""Seeded tensors whose bits depend only on seed, name, distribution, shape and dtype.
+
+Element i always uses the same raw PCG64 bits, which NumPy keeps stable, so blocks can be made in any order.
+"""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from opbench.arrays import blocks, normal
+from opbench.arrays.formats import Array, Format, Shape, store, widen
+
+# Each distribution's parameters with their defaults. None means that it must be given.
+DISTRIBUTIONS: dict[str, dict[str, float | None]] = {
+    "normal": {"mean": 0.0, "std": 1.0},
+    "uniform": {"low": None, "high": None},
+    "constant": {"value": None},
+    "integers": {"low": None, "high": None},
+    "linspace": {"low": None, "high": None},
+    "outliers": {"mean": 0.0, "std": 1.0, "rate": 0.001, "scale": 1000.0},
+    "impulse": {"value": 1.0, "every": 64, "axis": -1},
+    "special": {"mean": 0.0, "std": 1.0, "rate": 0.05},
+}
+
+
+@dataclass(frozen=True)
+class _Stream:
+    key: int
+
+    def draws(self, span: slice, dtype: str) -> Array:
+        """One unsigned integer of `dtype` for each element of the span."""
+        per_word = 8 // np.dtype(dtype).itemsize
+        first, skipped = divmod(span.start, per_word)
+        count = span.stop - span.start
+        generator = np.random.PCG64(self.key)
+        if first:
+            generator.advance(first)
+        words = generator.random_raw(-(-(skipped + count) // per_word))
+        return words.astype("<u8", copy=False).view(dtype)[skipped : skipped + count]
+
+    def uniform_at(self, places: Array, purpose: int) -> Array:
+        """A draw in (0, 1) for scattered elements: SplitMix64 of the place."""
+        state = (places.astype(np.uint64) * np.uint64(4) + np.uint64(purpose + 1)) * np.uint64(0x9E3779B97F4A7C15)
+        state += np.uint64(self.key % 2**64)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return (((state ^ (state >> np.uint64(31))) >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
+
+
+def generate(dist: str, parameters: Mapping[str, float], shape: Shape, fmt: Format, seed: int, name: str) -> Array:
+    """A stored tensor. `parameters` holds every parameter of the distribution."""
+    stream = _Stream(int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:16], "little"))
+    tensor = np.empty(shape, fmt.storage)
+    with np.errstate(all="ignore"):
+        if dist == "constant":
+            tensor[...] = store(np.float64(parameters["value"]), fmt)
+        elif dist == "impulse":
+            tensor[...] = 0
+            every = int(parameters["every"])
+            along = np.moveaxis(tensor, int(parameters["axis"]), 0)
+            along[every - 1 :: every] = store(np.float64(parameters["value"]), fmt)
+        elif dist in ("uniform", "integers", "linspace"):
+            _fill_range(tensor.reshape(-1), dist, parameters["low"], parameters["high"], fmt, stream)
+        else:
+            _fill_normal(tensor.reshape(-1), parameters["mean"], parameters["std"], fmt, stream)
+            if dist != "normal":
+                _sprinkle(tensor.reshape(-1), dist, parameters, fmt, stream)
+    return tensor
+
+
+def _spans(flat: Array) -> list[slice]:
+    return blocks.spans(flat.size, 2 * blocks.BLOCK_ELEMENTS)
+
+
+def _fill_range(flat: Array, dist: str, low: float, high: float, fmt: Format, stream: _Stream) -> None:
+    def fill(span: slice) -> None:
+        if dist == "linspace":
+            share = np.arange(span.start, span.stop) / max(flat.size - 1, 1)
+            values = low * (1 - share) + high * share
+        else:
+            share = (stream.draws(span, "<u4") + 0.5) / 2.0**32
+            values = low + (np.floor(share * (high - low + 1)) if dist == "integers" else share * (high - low))
+        flat[span] = store(values, fmt)
+
+    blocks.for_each(fill, _spans(flat))
+
+
+@lru_cache(maxsize=16)
+def _stored_centres(mean: float, std: float, fmt: Format) -> Array:
+    return store(mean + std * normal.cell_centres(), fmt)
+
+
+def _fill_normal(flat: Array, mean: float, std: float, fmt: Format, stream: _Stream) -> None:
+    def fill(span: slice) -> tuple[Array, Array]:
+        """Returns the places and cells of the block's tail values, which are refined together afterwards."""
+        if fmt.itemsize == 4:
+            draws = stream.draws(span, "<u4")
+            cells = (draws >> np.uint32(16)).astype(np.uint16)
+            values = normal.interpolated(cells, draws.astype(np.uint16))
+            flat[span] = store(values if (mean, std) == (0, 1) else mean + std * values, fmt)
+        elif flat.size >= normal.CELLS:
+            cells = stream.draws(span, "<u2")
+            _stored_centres(mean, std, fmt).take(cells, mode="clip", out=flat[span])
+        else:
+            cells = stream.draws(span, "<u2")
+            flat[span] = store(mean + std * normal.cell_centres().take(cells), fmt)
+        places = normal.in_tails(cells)
+        return places + span.start, cells[places]
+
+    places, cells = map(np.concatenate, zip(*blocks.ordered_map(fill, _spans(flat)), strict=True))
+    if places.size:
+        flat[places] = store(mean + std * normal.refined(cells, stream.uniform_at(places, 0)), fmt)
+
+
+def _sprinkle(flat: Array, dist: str, parameters: Mapping[str, float], fmt: Format, stream: _Stream) -> None:
+    """Replace one element in each of `rate * size` equal stretches, so the share is exact."""
+    count = min(flat.size, max(1, math.floor(parameters["rate"] * flat.size + 0.5)))
+    if dist == "special" and parameters["rate"] == 0:
+        return
+    sizes = np.array([0.0, fmt.smallest_subnormal, fmt.largest, np.inf])
+    specials = store(np.concatenate([sizes, -sizes, [np.nan]]), fmt)
+    for span in blocks.spans(count, blocks.BLOCK_ELEMENTS):
+        edges = np.floor(np.arange(span.start, span.stop + 1) * float(flat.size) / count)
+        stretches = np.arange(span.start, span.stop)
+        places = (edges[:-1] + np.floor(stream.uniform_at(stretches, 1) * np.diff(edges))).astype(np.intp)
+        if dist == "outliers":
+            flat[places] = store(widen(flat[places], np.float64) * parameters["scale"], fmt)
+        else:
+            flat[places] = specials[(stream.uniform_at(stretches, 2) * len(specials)).astype(np.intp)]

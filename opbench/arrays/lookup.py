@@ -1,0 +1,46 @@
+"""Tables in place of a costly function of one 16-bit tensor.
+
+Every float16 and bfloat16 value is a float32 whose low 13 bits are zero, so its high 19 bits index a table.
+A table holds the function's own results, so using one changes no bits.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from opbench.arrays.formats import Array, Format, format_of, store, widen
+
+_LOW_BITS = 13
+# Below this size, building the table costs more than it saves.
+_WORTHWHILE = 1 << 14
+
+
+@cache
+def table_arguments() -> Array:
+    return (np.arange(1 << (32 - _LOW_BITS), dtype=np.uint32) << np.uint32(_LOW_BITS)).view(np.float32)
+
+
+def table_index(values: Array) -> Array | None:
+    """Where each value stands in `table_arguments`, or None if a table does not serve.
+
+    `values` must be exact in float32, as every input tensor is.
+    """
+    if values.size < _WORTHWHILE:
+        return None
+    bits = values.astype(np.float32, copy=False).view(np.uint32)
+    if int(np.bitwise_or.reduce(bits, axis=None)) % (1 << _LOW_BITS):
+        return None
+    return (bits >> np.uint32(_LOW_BITS)).astype(np.intp)
+
+
+def rounded_function(function: Callable[[Array], Array], stored: Array, fmt: Format) -> Array:
+    """An elementwise function of a stored tensor, evaluated in float64 and stored in `fmt`."""
+    if stored.itemsize == 2 and stored.size >= _WORTHWHILE:
+        return _stored_table(function, format_of(stored), fmt).take(stored.view(np.uint16), mode="clip")
+    return store(function(widen(stored, np.float64)), fmt)
+
+
+@cache
+def _stored_table(function: Callable[[Array], Array], source: Format, fmt: Format) -> Array:
+    return store(function(widen(np.arange(1 << 16, dtype=np.uint16).view(source.storage), np.float64)), fmt)

@@ -1,8 +1,0 @@
-"""Error-tracking arrays, from which the `auto` tolerance is derived. docs/tolerances.md gives the rules."""
-
-# Importing a module of rules registers them.
-from opbench.budget import choices, elementwise, reductions, structure  # noqa: F401
-from opbench.budget.sums import RunningSum
-from opbench.budget.tracked import ErrorModel, Tracked
-
-__all__ = ["ErrorModel", "RunningSum", "Tracked"]

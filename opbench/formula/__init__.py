@@ -1,0 +1,1 @@
+"""Operators, the graph that a formula is traced into, and its interpreters."""

@@ -1,0 +1,167 @@
+"""What an operator declares about itself."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opbench.arrays.formats import Array, Format, Shape
+from opbench.formula.partition import Partition
+from opbench.formula.precision import Precision
+
+Attributes = Mapping[str, Any]
+Shapes = Mapping[str, Shape]
+
+
+class ShapeError(ValueError):
+    """A shape, size or axis that the operator cannot take."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    # Axis names, where "..." stands for the leading axes that all tensors share.
+    pattern: str
+    # An optional output is checked if the kernel returns it. An optional input may be absent, and is then None.
+    optional: bool = False
+    # For an optional input: whether it is there when the case does not mention it.
+    present_by_default: bool = False
+    # The name of its dtype where the case states none for it. "" is the case's own.
+    dtype: str = ""
+    # From all shapes to this input's `dist` and its parameters, where the case gives no source. None is N(0, 1).
+    source: Callable[[Shapes], Mapping[str, Any]] | None = None
+    # From this input's stored values, all shapes and the attributes to why the values are invalid, or "".
+    check: Callable[[Array, Shapes, Attributes], str] | None = None
+    # The formula returns one term a row for this output, and the output is their sum.
+    summed: bool = False
+    # This output is the last elements of another, and the formula does not return it.
+    tail_of: str = ""
+    # A statistic or a parameter's gradient, which kernels commonly keep in float32.
+    often_wider: bool = False
+    # Unless the case gives it, this input is computed from x and the attributes.
+    derive: Callable[..., Any] | None = None
+    # A faster way to the same bits, from a stored block of x, this tensor's format and the attributes.
+    derive_stored: Callable[..., Array] | None = None
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    # None stands for a number that the formula works out, or for a feature that is off. Cases may say null.
+    default: Any
+    choices: tuple[str, ...] = ()
+    minimum: float | None = None
+    # Only whole numbers will do.
+    whole: bool = False
+
+
+EPSILON = Attribute("epsilon", 1e-5, minimum=0.0)
+
+
+def shapes_from_patterns(op: "Operator", shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
+    first = op.inputs[0]
+    named = [word for word in first.pattern.split() if word != "..."]
+    extra = len(shape) - len(named)
+    if extra < 0 or (extra and "..." not in first.pattern):
+        raise ShapeError(f"{first.name} is [{first.pattern}], which does not fit a shape of rank {len(shape)}")
+    bound = dict(sizes)
+    for word, size in zip(named, shape[extra:], strict=True):
+        if (int(word) if word.isdigit() else bound.setdefault(word, size)) != size:
+            raise ShapeError(f"{first.name} is [{first.pattern}], so its axis {word} cannot be {size}")
+    words = {word for tensor in op.tensors for word in tensor.pattern.split()}
+    if missing := sorted(word for word in words - {"...", *bound} if not word.isdigit()):
+        raise ShapeError(f"shape does not fix {', '.join(missing)}; add sizes: {{{missing[0]}: 64}}")
+
+    def resolve(word: str) -> Shape:
+        return shape[:extra] if word == "..." else (int(word) if word.isdigit() else bound[word],)
+
+    return {each.name: tuple(size for word in each.pattern.split() for size in resolve(word)) for each in op.tensors}
+
+
+def partition_by_rows(op: "Operator", shapes: Shapes, attributes: Attributes) -> Partition:
+    """Blocks of the "..." axes."""
+    views = {}
+    for tensor in op.tensors:
+        if "..." in tensor.pattern:
+            leading = len(shapes[tensor.name]) - len(tensor.pattern.split()) + 1
+            views[tensor.name] = (math.prod(shapes[tensor.name][:leading]), *shapes[tensor.name][leading:])
+    return Partition(shapes, views, attributes)
+
+
+def checked_axis(name: str, axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise ShapeError(f"{name} is {axis}, but a shape of rank {len(shape)} allows {-len(shape)} to {len(shape) - 1}")
+    return axis % len(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    summary: str
+    # Takes the inputs in order and the attributes by keyword; returns the outputs in order.
+    formula: Callable[..., Any]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    attributes: tuple[Attribute, ...] = ()
+    shapes: Callable[["Operator", Shape, Attributes, Mapping[str, int]], Shapes] = shapes_from_patterns
+    partition: Callable[["Operator", Shapes, Attributes], Partition] = partition_by_rows
+    # How many elements each element of the named output reduces, as FlagGems counts them.
+    reduce_length: Callable[[str, Shape, Attributes], int] = lambda name, shape, attributes: 1
+    # What the simulator offers. The first chip and the first algorithm are the defaults.
+    chips: tuple[str, ...] = ()
+    algorithms: tuple[str, ...] = ()
+    reused_inputs: tuple[str, ...] = ()
+    # "module:function" of the kernel for the simulator, and of PyTorch's. Each is imported only when it runs.
+    tiled_kernel: str = ""
+    torch_kernel: str = ""
+    # The axes that a case's `sizes` may name.
+    size_names: tuple[str, ...] = ()
+    # Whether the outputs are gradients, to which some standards allow more.
+    is_gradient: bool = False
+    is_builtin: bool = True
+    # The file that defines a user's operator.
+    source: Path | None = None
+
+    def check_shapes(self, slots: Mapping[str, "Slot"], attributes: Attributes) -> None:
+        """Raises ShapeError if the formula cannot take inputs of these shapes, some of which the case chose."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.outputs
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The shape and dtype of a tensor that has no values yet."""
+
+    shape: Shape
+    format: Format
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.format.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """An operator with its inputs made: all that a formula or a kernel needs."""
+
+    op: Operator
+    attributes: Attributes
+    dtype: Format
+    precision: Precision
+    # Every tensor's slot, with the outputs that are turned off and without the inputs that are absent.
+    slots: Mapping[str, Slot]
+    inputs: Mapping[str, Array] = field(default_factory=dict)
+    # Saved inputs that the kernel did not take. It is judged as computing them from x itself.
+    recomputed: frozenset[str] = frozenset()
+
+    @cached_property
+    def partition(self) -> Partition:
+        return self.op.partition(self.op, {name: slot.shape for name, slot in self.slots.items()}, self.attributes)
+
+    @property
+    def shape(self) -> Shape:
+        return self.slots[self.op.inputs[0].name].shape

@@ -1,0 +1,165 @@
+"""Judging one tensor file against another, a block at a time."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opbench.arrays import blocks
+from opbench.arrays.files import Box, TensorFile, boxes, open_tensor, same_elements, shape_text
+from opbench.arrays.formats import FLOAT64, FORMATS, Array, Format, Shape, round_to, widen
+from opbench.cases.kinds import DTYPE, SHAPES, Invalid, bare
+from opbench.cases.nodes import Node
+from opbench.cases.override import ToleranceOverride
+from opbench.errors import OpbenchError
+from opbench.formula.precision import Precision
+from opbench.judge.results import CaseResult, OutputResult, Report
+from opbench.judge.rules import Rule, Tolerance, Totals
+from opbench.judge.sample import Sample
+from opbench.judge.standards import PLAIN_STANDARDS, rule_for
+from opbench.judge.tally import Tally, leak_warning, mark, output_result, tally, zeros_would_pass
+
+
+def _dtype(option: str, text: str | None) -> Format | None:
+    if text is None:
+        return None
+    if bare(text.rpartition(".")[2]) in ("float64", "fp64", "f64", "double"):
+        return FLOAT64
+    try:
+        return FORMATS[DTYPE.read(Node(text))]
+    except Invalid as error:
+        raise OpbenchError(f"{option}: {str(error).replace(', float32', ', float32, float64')}") from None
+
+
+def _shape(text: str | None) -> Shape | None:
+    try:
+        return None if text is None else SHAPES.read(Node(text))[0]
+    except Invalid as error:
+        raise OpbenchError(f"--shape: {error}") from None
+
+
+def _tolerance(override: ToleranceOverride) -> Tolerance:
+    tolerance = override.of(Tolerance("torch"))
+    if tolerance.name not in ("fixed", *PLAIN_STANDARDS):
+        raise OpbenchError(
+            f"--tolerance {tolerance.name} needs the operator's formula, which `opbench run --backend dump:DIR` has; "
+            f"here give --rtol and --atol, or one of {', '.join(PLAIN_STANDARDS)}"
+        )
+    if override.mismatch_ratio is not None and tolerance.name != "fixed":
+        raise OpbenchError(
+            f"the standard {tolerance.name} has its own share; give --mismatch-ratio with --rtol and --atol"
+        )
+    return tolerance
+
+
+def _open(path: Path, option: str, stated: Format | None, shape: Shape | None) -> TensorFile:
+    try:
+        return open_tensor(path, stated, shape)
+    except OpbenchError as error:
+        lacks_dtype = str(error).endswith(("state it", "state that dtype"))
+        raise OpbenchError(f"{error} with {option}" if lacks_dtype else str(error)) from None
+
+
+@dataclass(frozen=True)
+class _Pair:
+    actual: TensorFile
+    expected: TensorFile
+    # The dtype that the actual values are judged in.
+    format: Format
+    shape: Shape
+
+    def tallies(self, rules: Mapping[str, Rule]) -> tuple[dict[str, Tally], bool]:
+        """Each rule's tally, and whether rounding to the judged dtype changed an actual value."""
+        shape = self.shape if self.actual.fortran_order or self.expected.fortran_order else (self.actual.size,)
+
+        def judge(box: Box) -> tuple[dict[str, Tally], bool]:
+            def locate(place: int) -> int:
+                within = np.unravel_index(place, found.shape)
+                return int(np.ravel_multi_index([span.start + at for span, at in zip(box, within, strict=True)], shape))
+
+            found, expected = (widen(file.read_box(shape, box), np.float64) for file in (self.actual, self.expected))
+            actual: Array = found if self.format.holds(self.actual.format) else round_to(found, self.format)
+            sample = Sample(actual, expected, self.format, Precision())
+            changed = actual is not found and not np.array_equal(actual, found, equal_nan=True)
+            return {key: tally(sample, rule, mark(sample, rule), locate) for key, rule in rules.items()}, changed
+
+        wholes: dict[str, Tally] = defaultdict(Tally)
+        was_rounded = False
+        for tallies, changed in blocks.ordered_map(judge, boxes(shape)):
+            was_rounded |= changed
+            for key, each in tallies.items():
+                wholes[key].merge(each)
+        return wholes, was_rounded
+
+    def unravel(self, place: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(place, self.shape)))
+
+
+def _pair(
+    actual_path: Path, expected_path: Path, dtype: Format | None, expected_dtype: Format | None, shape: Shape | None
+) -> _Pair:
+    option = "--expected-dtype" if dtype or actual_path.suffix.lower() == ".npy" else "--dtype"
+    expected = _open(expected_path, option, expected_dtype or dtype, shape)
+    actual = _open(actual_path, "--dtype", dtype, shape)
+    for file, stated, option in ((actual, dtype, "--dtype"), (expected, expected_dtype, "--expected-dtype")):
+        if stated is not None and not file.format.holds(stated):
+            raise OpbenchError(f"{file.path}: holds {file.format.name}, but {option} says {stated.name}")
+    if not (same_elements(actual.shape, expected.shape) or same_elements(expected.shape, actual.shape)):
+        width = actual.file_dtype.itemsize
+        raise OpbenchError(
+            f"{actual.path}: expected shape {shape_text(expected.shape)} ({expected.size * width} bytes) to match "
+            f"{expected.path}, found {shape_text(actual.shape)} ({actual.size * width} bytes)"
+        )
+    if not actual.size:
+        raise OpbenchError(f"{actual.path} and {expected.path} hold no elements, so there is nothing to judge")
+    return _Pair(actual, expected, dtype or actual.format, shape or max(expected.shape, actual.shape, (1,), key=len))
+
+
+def _warnings(pair: _Pair, result: OutputResult, rule: Rule, totals: Totals, was_rounded: bool) -> Iterator[str]:
+    if os.path.samefile(pair.actual.path, pair.expected.path):
+        yield "ACTUAL and EXPECTED are the same file, so this tests nothing"
+    elif zeros_would_pass(rule, totals):
+        yield "zeros would pass against these expected values, so this tests nothing"
+    if was_rounded:
+        yield f"the actual values are more precise than {pair.format.name}, and were rounded to it"
+    if pair.expected.format.mantissa_bits < pair.format.mantissa_bits:
+        yield f"the expected values are only {pair.expected.format.name}, but are judged as {pair.format.name}"
+    yield from leak_warning(result, totals)
+
+
+def compare_files(
+    actual: Path,
+    expected: Path,
+    override: ToleranceOverride,
+    dtype: str | None = None,
+    expected_dtype: str | None = None,
+    shape: str | None = None,
+) -> Report:
+    """A report of one case. The dtypes and the shape are as a user types them."""
+    started = time.perf_counter()
+    tolerance = _tolerance(override)
+    pair = _pair(actual, expected, _dtype("--dtype", dtype), _dtype("--expected-dtype", expected_dtype), _shape(shape))
+    also = PLAIN_STANDARDS if override.shows_all else {}
+    rule = rule_for(tolerance, pair.format)
+    rules = {name: rule_for(Tolerance(name), pair.format) for name in also}
+    with blocks.using_threads(blocks.usable_cores()):
+        wholes, was_rounded = pair.tallies({"": rule, **rules})
+    standards = {name: each.passes(wholes[name].totals) for name, each in rules.items()} or None
+    result = output_result("actual", pair.format, tolerance.name, rule, wholes[""], pair.unravel, standards)
+    case = CaseResult(
+        id=f"compare/{actual.name}",
+        op="compare",
+        dtype=pair.format.name,
+        shape=pair.shape,
+        status="pass" if result.passed else "fail",
+        seed=0,
+        message="" if result.passed else f"{result.mismatches} of {result.size} elements mismatch {expected}",
+        warnings=tuple(_warnings(pair, result, rule, wholes[""].totals, was_rounded)),
+        seconds=round(time.perf_counter() - started, 6),
+        outputs=(result,),
+    )
+    return Report(str(actual), [case])

@@ -1,0 +1,107 @@
+"""The whole story of one case."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, widen
+from opbench.backends import open_backend
+from opbench.cases.case import Case
+from opbench.diagnose import locate
+from opbench.diagnose.failure import diagnosed, with_crash
+from opbench.diagnose.locate.inputs import aligned_inputs, reduced_inputs, view_index
+from opbench.diagnose.locate.survey import survey_outputs
+from opbench.errors import OpbenchError
+from opbench.formula.operator import Problem
+from opbench.judge.results import CaseResult, Element, Report
+from opbench.runner.case import run_case
+from opbench.runner.explain.recorder import Recorder
+from opbench.runner.explain.shrink import Smallest, smallest_failing
+from opbench.runner.suite import Request
+
+_IDS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Witness:
+    """An element of an output beside its inputs: one value of each, or the least and greatest of those it reduces."""
+
+    element: Element
+    inputs: Mapping[str, tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str
+    # Here every output has a picture and every standard's verdict.
+    result: CaseResult
+    # For each output its worst mismatches, or else the element that comes closest to failing.
+    witnesses: Mapping[str, Sequence[Witness]] = field(default_factory=dict)
+    smallest: Smallest | None = None
+
+    @property
+    def report(self) -> Report:
+        return Report(self.backend, [self.result])
+
+
+def explain(request: Request) -> Explanation:
+    suite = request.load()
+    case = _only(suite.cases)
+    options = replace(request.options(), all_standards=True)
+    with closing(Recorder(open_backend(options.backend))) as backend, blocks.using_threads(blocks.usable_cores()):
+        result = run_case(case, backend, options)
+        if not result.outputs:
+            return Explanation(options.backend.name, result)
+        problem, actual = backend.last
+        if result.status == "xfail" and not all(output.passed for output in result.outputs):
+            result = replace(diagnosed(result, case, problem, actual), message=result.message)
+        try:
+            result, witnesses = _illustrated(result, case, problem, actual)
+        except Exception as error:
+            return Explanation(options.backend.name, with_crash(result, error))
+        smallest = None
+        if result.status in ("fail", "xfail"):
+            smallest = smallest_failing(case, result, backend, request, suite.user_ops)
+        return Explanation(options.backend.name, result, witnesses, smallest)
+
+
+def _only(cases: Sequence[Case]) -> Case:
+    if len(cases) == 1:
+        return cases[0]
+    listing = "".join(f"\n  --id {case.id}" for case in cases[:_IDS_SHOWN])
+    if len(cases) > _IDS_SHOWN:
+        listing += f"\n  and {len(cases) - _IDS_SHOWN} more, which `opbench list` shows"
+    raise OpbenchError(f"explain takes one case, but {len(cases)} are selected" + (listing and f"; choose:{listing}"))
+
+
+def _illustrated(
+    result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array]
+) -> tuple[CaseResult, dict[str, list[Witness]]]:
+    wanting = [output for output in result.outputs if not (output.picture and output.worst)]
+    surveys = survey_outputs(problem, actual, case.tolerances, wanting) if wanting else {}
+    outputs, witnesses = [], {}
+    for output in result.outputs:
+        elements = output.worst
+        if survey := surveys.get(output.name):
+            output = replace(output, picture=locate.picture(survey))
+            value, expected, allowed = (
+                float(each[survey.worst_sampled]) for each in (survey.actual, survey.expected, survey.allowed)
+            )
+            elements = elements or (Element(output.worst_index, value, expected, allowed, output.used),)
+        outputs.append(output)
+        witnesses[output.name] = [Witness(each, _inputs_at(problem, output.name, each.index)) for each in elements]
+    return replace(result, outputs=tuple(outputs)), witnesses
+
+
+def _inputs_at(problem: Problem, name: str, index: tuple[int, ...]) -> dict[str, tuple[float, ...]]:
+    at = view_index(problem, name, index)
+    inputs: dict[str, tuple[float, ...]] = {
+        label: (float(widen(np.atleast_1d(tensor[at]))[0]),) for label, tensor in aligned_inputs(problem, name).items()
+    }
+    for label, stored in reduced_inputs(problem, name, index).items():
+        values = widen(np.atleast_1d(stored))
+        inputs[label] = float(values.min()), float(values.max())
+    return inputs

@@ -1,0 +1,50 @@
+"""Running an operator's kernel on the simulated machine."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+import numpy as np
+
+from opbench.arrays import blocks
+from opbench.arrays.formats import BFLOAT16, Array, poisoned
+from opbench.errors import Declined
+from opbench.formula import reference
+from opbench.formula.operator import Problem, Slot
+from opbench.sim.tiling import Machine
+
+
+@dataclass(frozen=True)
+class Simulation:
+    outputs: dict[str, Array]
+    plan: str
+
+
+def check_supported(problem: Problem, machine: Machine) -> None:
+    chip, precision = machine.settings.chip, machine.arithmetic.precision
+    if problem.op.chips and chip.name not in problem.op.chips:
+        offered = ", ".join(problem.op.chips)
+        raise Declined(f"{problem.op.name} is not simulated on {chip.name}, only on {offered}")
+    formats = {slot.format for slot in problem.slots.values()} | {precision.compute, precision.accumulate}
+    if BFLOAT16 in formats and not chip.has_bfloat16:
+        raise Declined(f"{chip.name} has no bfloat16")
+
+
+def _unwritten(slot: Slot) -> Array:
+    """NaN throughout. Fresh pages are slow to touch, so threads share them."""
+    tensor, nan = np.empty(slot.shape, slot.format.storage), poisoned((), slot.format)
+    flat = tensor.reshape(-1)
+    blocks.for_each(lambda span: flat[span].fill(nan), blocks.spans(flat.size, 16 * blocks.BLOCK_ELEMENTS))
+    return tensor
+
+
+def simulate(problem: Problem, machine: Machine) -> Simulation:
+    """Every output of the operator. The problem's inputs are left as they are."""
+    check_supported(problem, machine)
+    op = problem.op
+    if not op.tiled_kernel:
+        plan = f"untiled: the formula evaluated in {machine.arithmetic.precision.compute.name}"
+        return Simulation(reference.untiled(problem, machine.arithmetic), plan)
+    reused = op.reused_inputs if machine.settings.reuse_source else ()
+    inputs = {name: tensor.copy() if name in reused else tensor for name, tensor in problem.inputs.items()}
+    outputs = {tensor.name: _unwritten(problem.slots[tensor.name]) for tensor in op.outputs}
+    return Simulation(outputs, str(resolve_name(op.tiled_kernel)(machine, inputs, outputs, **problem.attributes)))

@@ -1,0 +1,130 @@
+"""Tiling plans: how a [rows, width] problem is cut to fit the local buffer, and the order the tiles run in."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from opbench.arrays.blocks import spans
+from opbench.arrays.formats import Array
+from opbench.errors import CaseError
+from opbench.sim.arithmetic import Arithmetic
+from opbench.sim.buffer import LocalBuffer, Region, round_up
+from opbench.sim.chips import BLOCK_BYTES, Settings
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that a kernel is given to work with."""
+
+    arithmetic: Arithmetic
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive tiles of one shape, which run together on a leading axis."""
+
+    span: slice
+    rows_per_tile: int
+
+    def tiles(self, rows: Array) -> Array:
+        """This batch's [rows, columns] seen as [tiles, rows_per_tile, columns]."""
+        return rows.reshape(-1, self.rows_per_tile, rows.shape[-1])
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    rows: int
+    width: int
+    rows_per_round: int
+    # Columns in a tile: the padded width, or less where a row is split.
+    piece: int
+    peak_bytes: int
+    remark: str = ""
+
+    @property
+    def pieces(self) -> list[slice]:
+        return spans(self.width, self.piece)
+
+    @property
+    def batches(self) -> list[Batch]:
+        full, tail = divmod(self.rows, self.rows_per_round)
+        tiles = max(1, self.settings.batch_elements // (self.rows_per_round * self.piece))
+        whole = full * self.rows_per_round
+        batches = [Batch(span, self.rows_per_round) for span in spans(whole, tiles * self.rows_per_round)]
+        return [*batches, Batch(slice(whole, self.rows), tail)] if tail else batches
+
+    def __str__(self) -> str:
+        full, tail = divmod(self.rows, self.rows_per_round)
+        pieces = -(-self.width // self.piece)
+        tiles = (full + bool(tail)) * pieces
+        parts = [
+            f"{self.settings.chip.name}: {tiles} tile{'s' * (tiles > 1)} of {self.rows_per_round}x{self.piece}",
+            f"tail of {tail} row{'s' * (tail > 1)}" if tail else "",
+            f"rows split in {pieces}" if pieces > 1 else "",
+            f"{(cores := self.settings.cores_for(tiles))} core{'s' * (cores > 1)}",
+            f"peak {self.peak_bytes} of {self.settings.chip.buffer_bytes} bytes",
+            self.remark,
+        ]
+        return ", ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a kernel needs for a tile of (rows, columns), and the tile shapes that it can use."""
+
+    regions: Callable[[int, int], list[Region]]
+    tmp_bytes: Callable[[int, int], int]
+    # Rows per round are a multiple of this where that many fit.
+    row_multiple: int = 1
+    least_rows: int = 1
+    # Trees and doubling scans continue across a cut only if it falls on a power of two.
+    power_of_two_pieces: bool = False
+    power_of_two_rows: bool = False
+
+
+def plan_rows(machine: Machine, rows: int, width: int, footprint: Footprint) -> tuple[Plan, LocalBuffer]:
+    """The widest piece of a row that fits the chip, then as many rows of it as fit the tmp buffer."""
+    settings = machine.settings
+    formats = [region.format for region in footprint.regions(1, 1) if not region.packed]
+    align = BLOCK_BYTES // min(fmt.itemsize for fmt in formats)
+    if not settings.pad and width % align:
+        raise CaseError(
+            f"a row of {width} elements is {width * BLOCK_BYTES // align} bytes, not a multiple of "
+            f"{BLOCK_BYTES}, which the library asserts; use a multiple of {align} or sim.pad: true"
+        )
+    given = settings.tmp_bytes
+
+    def fits(height: int, columns: int) -> bool:
+        tmp = round_up(max(footprint.tmp_bytes(height, columns), given or 0), BLOCK_BYTES)
+        return tmp + sum(each.bytes for each in footprint.regions(height, columns)) <= settings.chip.buffer_bytes
+
+    least = min(footprint.least_rows, rows)
+    piece = round_up(width, align)
+    if settings.pad and not fits(least, piece):
+        piece = align * _largest(piece // align, lambda blocks: fits(least, blocks * align))
+        if footprint.power_of_two_pieces:
+            piece = min(max(1 << (piece.bit_length() - 1), 64), round_up(width, align))
+    minimum = footprint.tmp_bytes(least, piece)
+    if given is not None and given < minimum:
+        raise CaseError(f"sim.tmp_bytes is {given}, below the minimum of {minimum} bytes for rows of {piece}")
+
+    def allowed(height: int) -> bool:
+        return fits(height, piece) and (given is None or footprint.tmp_bytes(height, piece) <= given)
+
+    height = max(least, _largest(rows, allowed))
+    if footprint.row_multiple <= height < rows:
+        height -= height % footprint.row_multiple
+    if footprint.power_of_two_rows and height < rows:
+        height = 1 << (height.bit_length() - 1)
+    tmp = footprint.tmp_bytes(height, piece) if given is None else given
+    buffer = LocalBuffer(settings.chip, machine.arithmetic, footprint.regions(height, piece), tmp, align)
+    return Plan(settings, rows, width, height, piece, buffer.used_bytes), buffer
+
+
+def _largest(limit: int, allowed: Callable[[int], bool]) -> int:
+    """The largest of 1..limit that is allowed, or 1."""
+    if allowed(limit):
+        return limit
+    return max(1, bisect_left(range(1, limit), True, key=lambda value: not allowed(value)))

@@ -1,1 +1,0 @@
-"""Generating, reading and writing tensors."""

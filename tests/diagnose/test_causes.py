@@ -1,0 +1,343 @@
+"""Naming causes: on independent kernels, on planted faults, and on mistakes that have no name."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from opbench import ops
+from opbench.arrays import blocks
+from opbench.arrays.formats import BFLOAT16, FLOAT16
+from opbench.cases.inputs import make_problem
+from opbench.diagnose import causes
+from opbench.diagnose.orders import running_sums
+from opbench.judge.verdicts import judge
+from opbench.sim import faults
+from opbench.sim.simulator import simulate
+from scripts.diagnosis_score import failing_runs
+from tests.kernels import FAULTY, SOUND
+from tests.support import DTYPES, kernel_outputs, one_case
+
+TIGHT = {"rtol": 1e-9, "atol": 1e-9}
+SMALL_VARIANCE = {"inputs": {"x": {"std": 0.003}}}
+SAME_SIGN = {"dist": "uniform", "low": 0, "high": 1}
+
+
+@pytest.fixture(autouse=True)
+def crashes_show(monkeypatch):
+    monkeypatch.setattr(causes, "suppress", lambda *errors: np.errstate())
+
+
+def kernel(op, name):
+    return next(each.function for each in FAULTY + SOUND if (each.op, each.name) == (op, name))
+
+
+def sound(op):
+    return next(each.function for each in SOUND if each.op == op)
+
+
+def spoiled(op, edit, output="y"):
+    def function(**arguments):
+        outputs = sound(op)(**arguments)
+        return {output: edit(outputs[output].astype(np.float32)).astype(outputs[output].dtype)}
+
+    return function
+
+
+def causes_of(function, case, threads=1):
+    problem = make_problem(case)
+    with blocks.using_threads(threads):
+        actual = kernel_outputs(function, case, problem)
+        verdict = judge(problem, actual, case.tolerances)
+        assert not verdict.passed
+        return causes.find_causes(case, problem, actual, verdict.outputs)
+
+
+def names(found):
+    return [cause.name for cause in found]
+
+
+def test_a_slice_of_the_faulty_kernels_is_mostly_named_and_seldom_misnamed():
+    outcomes = [run.outcome for run in failing_runs(("faulty",), share=0.015) if run.group == "faulty"]
+    assert len(outcomes) > 50
+    assert outcomes.count("right") > 0.85 * len(outcomes)
+    assert outcomes.count("wrong") < 0.05 * len(outcomes)
+
+
+def test_a_slice_of_the_unlisted_kernels_gets_next_to_no_names():
+    runs = list(failing_runs(("unlisted",), share=0.03))
+    assert len(runs) > 40
+    assert sum(bool(run.causes) for run in runs) <= 1
+
+
+def test_a_slice_of_the_sound_kernels_blames_a_tolerance_of_1e_9():
+    runs = list(failing_runs(("sound",), share=0.01))
+    assert len(runs) > 20
+    assert {cause.name for run in runs for cause in run.causes} == {"tolerance-too-tight"}
+    assert all(run.causes for run in runs)
+
+
+REVEALING = {
+    "eps-dropped": SMALL_VARIANCE,
+    "eps-outside-root": SMALL_VARIANCE,
+    "narrow-squares": {"inputs": {"x": {"dist": "outliers", "rate": 0.01}}},
+    "exp-overflow": {"inputs": {"x": {"std": 40}}},
+    "padding-counted": {"inputs": {"x": {"mean": 1}}},
+    "one-pass-variance": {"inputs": {"x": {"mean": 1000, "std": 1}}},
+}
+PLANTED = [(op, fault) for op in ops.builtin_names() for fault in faults.applicable(ops.builtin(op))]
+
+
+@pytest.mark.parametrize(("op", "fault"), PLANTED)
+def test_a_planted_fault_is_named_as_itself(op, fault):
+    dtype = "float16" if fault == "truncating-cast" else "float32"
+    case = one_case(op, [67, 150], dtype, **REVEALING.get(fault, {}))
+    problem = make_problem(case)
+    with blocks.using_threads(1):
+        actual = faults.simulate_fault(fault, problem, case.machine).outputs
+        outputs = judge(problem, actual, case.tolerances).outputs
+    assert names(causes.find_causes(case, problem, actual, outputs))[:1] == [fault]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tolerance", [{}, TIGHT, {"tolerance": "torch"}], ids=["auto", "fixed", "named"])
+def test_a_real_fault_comes_first_under_any_tolerance(dtype, tolerance):
+    off = {"outputs": {"mean": False, "inv_std": False}}
+    case = one_case("layernorm", [16, 200], dtype, **SMALL_VARIANCE, **tolerance, **off)
+    first, *others = causes_of(kernel("layernorm", "eps-outside-root-pairwise"), case)
+    assert (first.name, first.evidence) == ("eps-outside-root", "matches 1/(sqrt(var)+eps) on 100% of elements")
+    assert names(others) == ["tolerance-too-tight"] * (tolerance == TIGHT)
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "shape", "keys", "words"),
+    [
+        ("cumsum", "narrow-carry-tiles-48", [3, 4000], {"inputs": {"x": SAME_SIGN}}, "float16 every 48 elements"),
+        ("cumsum", "carry-lost-every-edge-128", [3, 700], {}, "restarts every 128 elements"),
+        ("cumsum", "carry-lost-previous-tile-only-512", [3, 3000], {}, "tiles of 512"),
+        ("softmax", "narrow-accumulator-lanes-32", [16, 4000], {}, "float16 sum in 32 lanes"),
+        ("softmax", "padding-counted-zeros-tiles-96", [5, 130], {}, "from 130 to 192"),
+        ("layernorm_grad_beta", "tail-dropped-rows-32-unsummed", [45, 30], {}, "first 32 of 45"),
+        ("layernorm", "tail-dropped-columns-128-zeros", [5, 200], {}, "columns 128 to 199"),
+    ],
+)
+def test_the_evidence_gives_the_kernels_own_tile(op, name, shape, keys, words):
+    assert words in causes_of(kernel(op, name), one_case(op, shape, "float16", **keys))[0].evidence
+
+
+def test_a_scan_that_stalls_at_a_tile_edge_is_not_a_dropped_tail():
+    case = one_case("cumsum", [2, 3000], "float16", inputs={"x": {"dist": "constant", "value": 1}})
+    assert names(causes_of(kernel("cumsum", "narrow-accumulator-in-order"), case)) == ["narrow-accumulator"]
+
+
+def test_a_bias_gradient_that_stalls_in_each_of_two_threads():
+    def two_threads(*, dy, res_for_gamma):
+        halves = [np.add.accumulate(half, axis=0, dtype=dy.dtype)[-1] for half in np.array_split(dy, 2)]
+        return sound("layernorm_grad_beta")(dy=dy, res_for_gamma=res_for_gamma) | {"pd_beta": halves[0] + halves[1]}
+
+    case = one_case("layernorm_grad_beta", [4099, 16], "bfloat16", inputs={"dy": {"dist": "constant", "value": 1}})
+    assert names(causes_of(two_threads, case)) == ["narrow-accumulator"]
+
+
+def test_a_stalled_sum_is_named_beside_rows_that_are_wrong_for_no_known_reason():
+    def two_faults(**arguments):
+        outputs = kernel("layernorm_backward", "narrow-accumulator-in-order")(**arguments)
+        return outputs | {"pd_x": outputs["pd_x"][::-1]}
+
+    case = one_case("layernorm_backward", [1000, 8], "bfloat16", inputs={"dy": SAME_SIGN})
+    (cause,) = causes_of(two_faults, case)
+    assert cause.name == "narrow-accumulator"
+    assert "does not explain the other outputs" in cause.evidence
+
+
+def test_a_narrow_sum_in_a_shuffled_order_is_known_by_its_16_bit_value():
+    def shuffled(*, x, axis):
+        weights = np.exp(x - x.max(axis=-1, keepdims=True))
+        terms = np.random.default_rng(0).permutation(weights, axis=-1).astype(np.float16)
+        return {"y": weights / np.add.accumulate(terms, axis=-1)[:, -1:].astype(np.float32)}
+
+    (cause,) = causes_of(shuffled, one_case("softmax", [16, 300]))
+    assert cause.name == "narrow-accumulator"
+    assert "is a float16 value" in cause.evidence
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_a_loop_that_skips_the_tail_in_its_sums_and_its_stores(dtype, fill):
+    def whole_tiles(*, x, axis):
+        y, weights = np.full_like(x, fill), np.exp(x[:, :160].astype(np.float32))
+        y[:, :160] = weights / weights.sum(axis=-1, keepdims=True)
+        return {"y": y}
+
+    (cause,) = causes_of(whole_tiles, one_case("softmax", [9, 200], dtype))
+    assert cause.name == "tail-dropped"
+    assert "first 160 of 200" in cause.evidence
+
+
+def with_garbage_tail(values):
+    values[:, 192:] = np.random.default_rng(0).normal(size=values[:, 192:].shape)
+    return values
+
+
+def test_a_tail_of_garbage_is_a_dropped_tail():
+    (cause,) = causes_of(spoiled("rmsnorm", with_garbage_tail), one_case("rmsnorm", [9, 200]))
+    assert cause.name == "tail-dropped"
+    assert "unrelated values in columns 192 to 199" in cause.evidence
+
+
+NAMELESS = {
+    "scale": lambda y: y * 1.03,
+    "noise": lambda y: y * np.random.default_rng(0).normal(1, 0.02, y.shape),
+    "row-noise": lambda y: y * np.random.default_rng(0).normal(1, 0.01, (len(y), 1)),
+    "last-element": lambda y: y + (np.arange(y.size).reshape(y.shape) == y.size - 1),
+    "rows-reversed": lambda y: y[::-1],
+}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("op", ["layernorm", "rmsnorm", "softmax", "cumsum"])
+@pytest.mark.parametrize("mistake", NAMELESS)
+def test_a_mistake_outside_the_library_gets_no_name(op, mistake, dtype):
+    assert causes_of(spoiled(op, NAMELESS[mistake]), one_case(op, [9, 257], dtype)) == ()
+
+
+@pytest.mark.parametrize(("op", "shape"), [("layernorm_backward", [40, 100]), ("softmax", [600, 1000])])
+def test_the_tolerance_offered_passes_the_kernel(op, shape):
+    (cause,) = causes_of(sound(op), one_case(op, shape, **TIGHT))
+    rtol, atol = map(float, re.search(r"rtol=(\S+) atol=(\S+)", cause.evidence).groups())
+    offered = one_case(op, shape, rtol=rtol, atol=atol)
+    problem = make_problem(offered)
+    assert judge(problem, kernel_outputs(sound(op), offered, problem), offered.tolerances).passed
+    assert rtol < 1e-6 and atol < 1e-4
+
+
+def test_one_output_of_zeros_is_named_although_a_tight_tolerance_fails_the_others():
+    case = one_case("layernorm_backward", [9, 50], **TIGHT)
+    assert names(causes_of(kernel("layernorm_backward", "zeros-one-output"), case)) == ["zeros", "tolerance-too-tight"]
+
+
+def test_a_tolerance_that_sound_kernels_meet_is_not_blamed():
+    assert causes_of(spoiled("softmax", NAMELESS["noise"]), one_case("softmax", [9, 257], rtol=1e-4, atol=1e-7)) == ()
+
+
+def test_a_fault_in_a_few_rows_of_a_large_case_is_found():
+    def rows_lost(y):
+        y[1024:] = np.nan
+        return y
+
+    (cause,) = causes_of(spoiled("softmax", rows_lost), one_case("softmax", [1027, 300]))
+    assert "NaN in rows 1024 to 1026" in cause.evidence
+
+
+@pytest.mark.parametrize("name", ["narrow-accumulator-in-order", "unbiased-variance-pairwise"])
+def test_causes_depend_on_neither_threads_nor_blocks(name, monkeypatch):
+    function, case = kernel("layernorm_backward", name), one_case("layernorm_backward", [700, 60], "float16")
+    found = causes_of(function, case)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 1000)
+    assert found
+    assert causes_of(function, case, threads=2) == found
+
+
+def test_a_users_operator_gets_the_causes_that_need_no_wrong_formula(cli, write):
+    backend = write(
+        "l2.py",
+        """
+import numpy as np
+import opbench
+
+@opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"}, rowwise=True)
+def unit(x):
+    return x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True))
+""",
+    )
+    narrow = write(
+        "narrow.py",
+        """
+import numpy as np
+
+def unit(x):
+    return x / np.sqrt(np.add.accumulate((x * x).astype(np.float16), axis=-1)[:, -1:].astype(np.float32))
+""",
+    )
+    cases = write("unit.yaml", "{op: unit, shape: [8, 500], dtype: float32}")
+    result = cli("run", cases, "--ops", backend, "--backend", narrow)
+    assert "matches a float16 sum in order" in " ".join(result.out.split())
+
+
+def test_a_crash_in_diagnosis_gives_no_cause(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(causes, "find_faults", lambda *arguments: 1 / 0)
+    assert causes_of(spoiled("softmax", NAMELESS["noise"]), one_case("softmax", [4, 9])) == ()
+
+
+@pytest.mark.parametrize("lines", [3, 40])
+@pytest.mark.parametrize(("fmt", "dtype"), [(FLOAT16, np.float16), (BFLOAT16, ml_dtypes.bfloat16)])
+def test_running_sums_round_as_a_16_bit_accumulator_does(lines, fmt, dtype):
+    terms = np.random.default_rng(0).normal(1, 1, (lines, 700)).astype(dtype)
+    due = np.add.accumulate(terms, axis=-1, dtype=dtype)
+    assert np.array_equal(running_sums(terms.astype(np.float64), fmt), due.astype(np.float64))
+
+
+def test_a_flat_loop_over_both_halves_that_stops_at_the_last_whole_block():
+    def floor_grid(**arguments):
+        dx = sound("geglu_grad")(**arguments)["dx"]
+        skipped = np.arange(7 * 769).reshape(7, 769) >= 5120
+        return {"dx": np.where(np.hstack([skipped, skipped]), 0, dx).astype(dx.dtype)}
+
+    (cause,) = causes_of(floor_grid, one_case("geglu_grad", [7, 769], "float16"))
+    assert cause.name == "tail-dropped"
+    assert "each part's flat elements 5120 to 5382" in cause.evidence
+
+
+def test_a_bfloat16_carry_in_a_float16_scan_is_not_a_lost_one():
+    def scan(x, axis):
+        carry, tiles = np.float32(0), []
+        for start in range(0, x.shape[1], 512):
+            tiles.append(x[:, start : start + 512].astype(np.float32).cumsum(axis=1) + carry)
+            carry = tiles[-1][:, -1:].astype(ml_dtypes.bfloat16).astype(np.float32)
+        return {"y": np.hstack(tiles).astype(x.dtype)}
+
+    (cause,) = causes_of(scan, one_case("cumsum", [8, 4096], "float16", inputs={"x": SAME_SIGN}))
+    assert cause.name == "narrow-carry"
+    assert "bfloat16 every 512" in cause.evidence
+
+
+def test_narrow_sums_in_threads_with_vector_loads():
+    def rmsnorm(x, gamma, epsilon):
+        wide = x.astype(np.float32)
+        sums = np.zeros((len(x), 64), np.float16)
+        for loaded in (wide * wide).reshape(len(x), -1, 64, 4).swapaxes(0, 1):
+            for element in range(4):
+                sums = (sums + loaded[..., element]).astype(np.float16)
+        mean_square = sums.sum(axis=1, keepdims=True, dtype=np.float32) / x.shape[1]
+        return {"y": (wide / np.sqrt(mean_square + np.float32(epsilon)) * gamma).astype(x.dtype)}
+
+    (cause,) = causes_of(rmsnorm, one_case("rmsnorm", [16, 8192], "float16"))
+    assert cause.name == "narrow-accumulator"
+    assert "64 threads that load 4" in cause.evidence
+
+
+def test_a_fault_that_changes_no_bits_is_not_named():
+    # value * dy overflows, with or without a truncating cast.
+    case = one_case("geglu_grad", [8, 300], "float32", inputs={"dy": {"std": 1e38}})
+    problem = make_problem(case)
+    with blocks.using_threads(1):
+        actual = simulate(problem, case.machine).outputs
+        outputs = judge(problem, actual, case.tolerances).outputs
+    assert not outputs[0].passed
+    assert "truncating-cast" not in names(causes.find_causes(case, problem, actual, outputs))
+
+
+@pytest.mark.parametrize("op", ["rmsnorm", "layernorm", "layernorm_grad"])
+def test_an_overflow_of_float32_is_not_blamed_on_16_bits(op):
+    assert causes_of(sound(op), one_case(op, [16, 72], "float32", inputs={"x": {"dist": "special"}})) == ()
+
+
+def test_an_overflow_in_the_last_column_is_not_a_dropped_tail():
+    def unguarded(x, axis):
+        with np.errstate(all="ignore"):
+            return {"y": np.exp(x) / np.exp(x).sum(axis, keepdims=True)}
+
+    case = one_case("softmax", [2, 201], "float32", inputs={"x": {"dist": "impulse", "value": 200, "every": 201}})
+    assert names(causes_of(unguarded, case)) == ["exp-overflow"]

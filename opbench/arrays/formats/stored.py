@@ -1,0 +1,160 @@
+"""Stored tensors: making them from carriers and users' arrays, and reading their values."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opbench.arrays.formats.rounding import EXPONENT_FIELD, FRACTION_BITS, round_to, to_integers
+from opbench.arrays.formats.table import FLOAT16, TENSOR_FORMATS, Array, Format, Shape
+from opbench.errors import CaseError
+
+_REBIAS = np.float32(2.0**112)
+_SUBNORMAL = np.uint32(1 << 13).view(np.float32)
+# Below this size a plain cast beats the shortcuts.
+_SHORTCUT_SIZE = 2048
+# Three fraction bits and the one that decides their rounding.
+_TABLE_FRACTION_BITS = 4
+_MARKER_BYTE = 0xA5
+
+
+def format_of(stored: Array) -> Format:
+    return _format_stored_as(stored.dtype)
+
+
+@cache
+def _format_stored_as(dtype: np.dtype[Any]) -> Format:
+    return {each.held_in or each.name: each for each in TENSOR_FORMATS.values()}[dtype.name]
+
+
+def as_numpy(stored: Array) -> Array:
+    """The same memory in the dtype that a user's NumPy code expects."""
+    return stored.view(format_of(stored).numpy_dtype)
+
+
+def from_numpy(array: Array, name: str = "the array") -> Array:
+    """A user's array as a stored tensor, which shares its memory unless the bytes need swapping."""
+    fmt = TENSOR_FORMATS.get(array.dtype.name)
+    if fmt is None:
+        raise unknown_dtype(name, array.dtype.name)
+    return array.astype(fmt.numpy_dtype, copy=False).view(fmt.storage)
+
+
+def unknown_dtype(name: str, dtype: str) -> CaseError:
+    return CaseError(f"{name} has dtype {dtype}, which is not one of {', '.join(TENSOR_FORMATS)}")
+
+
+def exact(stored: Array) -> Array:
+    """A new C-ordered array with the very values of a stored tensor: float64, int64 or bool."""
+    fmt = format_of(stored)
+    if fmt.is_float:
+        return widen(stored, np.float64)
+    # A kernel may leave any byte in a bool.
+    return stored.view(np.uint8).astype(bool, order="C") if fmt.bits == 1 else stored.astype(np.int64, order="C")
+
+
+def widen(stored: Array, carrier: type[np.floating[Any]] = np.float32) -> Array:
+    """A new C-ordered float carrier with the values of a stored tensor: exact, if the carrier holds its format."""
+    fmt = format_of(stored)
+    if stored.dtype == np.float16 and stored.size > _SHORTCUT_SIZE:
+        return _widen_float16(stored).astype(carrier, copy=False)
+    if fmt.held_in:
+        bits = stored.astype(np.uint32, order="C")
+        bits <<= np.uint32(16)
+        return bits.view(np.float32).astype(carrier, copy=False)
+    if fmt.is_float and fmt.bits <= 8:
+        return np.asarray(_value_of_each_byte(fmt, carrier).take(stored.view(np.uint8), mode="clip"))
+    return stored.astype(carrier, order="C")
+
+
+@cache
+def _value_of_each_byte(fmt: Format, carrier: type[np.floating[Any]]) -> Array:
+    codes = np.arange(256) % (1 << fmt.bits)
+    return codes.astype(np.uint8).view(fmt.storage).astype(carrier)
+
+
+def _widen_float16(stored: Array) -> Array:
+    """Same values as astype(float32), which is several times slower."""
+    signed = stored.view(np.int16)
+    # The shortcut misreads Inf and NaN, and subnormals too if some library has made the CPU flush them.
+    if signed.max() >= 0x7C00 or stored.view(np.uint16).max() >= 0xFC00 or not _SUBNORMAL * _REBIAS:
+        return stored.astype(np.float32, order="C")
+    bits = signed.astype(np.int32, order="C")
+    bits <<= 13
+    bits &= np.int32(~0x70000000)
+    values: Array = bits.view(np.float32)
+    values *= _REBIAS
+    return values
+
+
+def store(values: Any, fmt: Format, *, truncate: bool = False, saturate: bool = False) -> Array:
+    """Round a carrier once to `fmt` and return it as a stored tensor, which may be `values` itself."""
+    carrier = np.asarray(values)
+    if carrier.ndim == 0:
+        return store(carrier.reshape(1), fmt, truncate=truncate, saturate=saturate).reshape(())
+    with np.errstate(all="ignore"):
+        if fmt.is_integer:
+            return to_integers(carrier, fmt, truncate, saturate)
+        is_float = carrier.dtype.kind == "f"
+        if fmt.bits <= 8 and is_float and carrier.size > _SHORTCUT_SIZE:
+            return _store_by_table(carrier, fmt, truncate, saturate)
+        # NumPy's own casts round once, to nearest. Those of ml_dtypes are left nothing to round.
+        if truncate or saturate or not is_float or fmt.held_in or fmt.bits <= 8:
+            carrier = round_to(carrier, fmt, truncate=truncate, saturate=saturate)
+        if fmt.storage == np.uint16:
+            return (carrier.astype(np.float32, copy=False).view(np.uint32) >> np.uint32(16)).astype(np.uint16)
+        if fmt.storage == np.float16 and carrier.size > _SHORTCUT_SIZE:
+            return _store_float16(carrier)
+        return carrier.astype(fmt.storage, copy=False)
+
+
+def _store_by_table(values: Array, fmt: Format, truncate: bool, saturate: bool) -> Array:
+    """A value's high bits, and whether any other is set, decide what it rounds to."""
+    bits = values.view(f"u{values.itemsize}")
+    dropped = bits.dtype.type(FRACTION_BITS[values.itemsize] - _TABLE_FRACTION_BITS)
+    # The floor plus the ceiling is twice the high bits, plus 1 if a low bit is set.
+    index = bits + bits.dtype.type((1 << int(dropped)) - 1)
+    index >>= dropped
+    index += bits >> dropped
+    codes = _code_of_high_bits(values.dtype, fmt, truncate, saturate)
+    return codes.take(index.view(f"i{values.itemsize}"), mode="clip").view(fmt.storage)
+
+
+@cache
+def _code_of_high_bits(carrier: np.dtype[Any], fmt: Format, truncate: bool, saturate: bool) -> Array:
+    dropped = FRACTION_BITS[carrier.itemsize] - _TABLE_FRACTION_BITS
+    high = np.arange(1 << (8 * carrier.itemsize - dropped), dtype=f"u{carrier.itemsize}") << dropped
+    values = np.stack([high, high + 1], axis=-1).reshape(-1).view(carrier)
+    return round_to(values, fmt, truncate=truncate, saturate=saturate).astype(fmt.storage).view(np.uint8)
+
+
+def _store_float16(values: Array) -> Array:
+    """Same bits as astype(float16), which is several times slower, and far slower on subnormals."""
+    size = np.abs(values)
+    if not size.max() < FLOAT16.overflow_threshold:
+        return values.astype(np.float16)
+    field = EXPONENT_FIELD[values.itemsize]
+    fraction_bits = FRACTION_BITS[values.itemsize]
+    dropped = fraction_bits - FLOAT16.mantissa_bits
+    lowest = int(np.array(FLOAT16.smallest_normal, values.dtype).view(field.dtype))
+    exponent = size.view(field.dtype) & field
+    exponent.clip(field.dtype.type(lowest), field, out=exponent)
+    exponent += dropped << fraction_bits
+    # After this add, the low bits of `size` count float16 steps from the start of the binade below.
+    size += exponent.view(values.dtype)
+    exponent >>= dropped
+    exponent += size.view(field.dtype)
+    bits: Array = exponent.astype(np.uint16)
+    bits -= np.uint16(((lowest + (dropped << fraction_bits)) >> dropped) & 0xFFFF)
+    sign = np.signbit(values).astype(np.uint16)
+    sign *= np.uint16(0x8000)
+    bits |= sign
+    return bits.view(np.float16)
+
+
+def poisoned(shape: Shape, fmt: Format) -> Array:
+    """A stored tensor of NaN, so that an element that is never written shows. A format without NaN gets a marker."""
+    if fmt.has_nan:
+        return np.full(shape, store(np.nan, fmt))
+    marker = np.full(fmt.itemsize, _MARKER_BYTE % (1 << fmt.bits), np.uint8).view(fmt.storage)
+    return np.full(shape, marker.reshape(()))

@@ -13,8 +13,9 @@ class Element:
     """One element that missed its tolerance."""
 
     index: tuple[int, ...]
-    actual: float
-    expected: float
+    # An integer output's values are ints, which no float could hold exactly.
+    actual: int | float
+    expected: int | float
     allowed: float
     used: float
 
@@ -70,12 +71,16 @@ class OutputResult:
     # Of a failing output: short sentences on where its mismatches are, and a picture of them.
     where: tuple[str, ...] = ()
     picture: Picture | None = None
+    # As `used`, with the output's own rounding taken from both the error and the allowance.
+    used_beyond_rounding: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Cause:
     name: str
     evidence: str
+    # FILE:LINE in the formula, if the cause lies at one step of it.
+    place: str = ""
 
 
 @dataclass(frozen=True, slots=True)

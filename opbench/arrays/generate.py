@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from opbench.arrays import blocks, normal
-from opbench.arrays.formats import Array, Format, Shape, store, widen
+from opbench.arrays.formats import FLOAT16, Array, Format, Shape, store, widen
 
 # Each distribution's parameters with their defaults. None means that it must be given.
 DISTRIBUTIONS: dict[str, dict[str, float | None]] = {
@@ -25,6 +25,50 @@ DISTRIBUTIONS: dict[str, dict[str, float | None]] = {
     "impulse": {"value": 1.0, "every": 64, "axis": -1},
     "special": {"mean": 0.0, "std": 1.0, "rate": 0.05},
 }
+
+
+def default_distribution(fmt: Format) -> tuple[str, dict[str, float]]:
+    """What fills an input of this format when its case does not say."""
+    if fmt.is_integer:
+        low = max(fmt.lowest, -128)
+        return "integers", {"low": low, "high": min(fmt.largest, low + 255)}
+    return ("normal", {"mean": 0.0, "std": 1.0}) if fmt.lowest < 0 else ("uniform", {"low": 0.125, "high": 4.0})
+
+
+def inexact_integers(dist: str, parameters: Mapping[str, float], fmt: Format) -> str | None:
+    """A warning, if a float format would round some of the integers that are asked for."""
+    if dist != "integers" or fmt.is_integer or fmt.holds_integers(parameters["low"], parameters["high"]):
+        return None
+    if parameters["low"] == parameters["high"] == widen(store(float(parameters["low"]), fmt), np.float64):
+        return None
+    return (
+        f"{fmt.name} cannot hold every integer from {parameters['low']:.0f} to {parameters['high']:.0f}, "
+        "so some are rounded; give this input an integer dtype"
+    )
+
+
+def unheld_parameters(dist: str, parameters: Mapping[str, float], fmt: Format) -> str | None:
+    """An error, if a distribution names a value that an integer format cannot hold."""
+    for key in ("low", "high", "value") if fmt.is_integer else ():
+        value = parameters.get(key, 0)
+        is_whole = dist in ("uniform", "linspace") or value % 1 == 0
+        if not (is_whole and fmt.lowest <= value <= fmt.largest):
+            return f"{key}: {_cannot_hold(value, fmt)}"
+    return None
+
+
+def unheld_values(values: Array, fmt: Format) -> str | None:
+    """An error that names the first of these float or integer values that an integer format cannot hold."""
+    if fmt.is_float:
+        return None
+    with np.errstate(invalid="ignore"):
+        # Against the largest int64 a float compares inexactly, so the test is for the power of two after it.
+        is_held = (store(values, fmt) == values) & (values.dtype.kind != "f" or values < np.float64(fmt.largest + 1))
+    return None if is_held.all() else _cannot_hold(values.flat[int(is_held.argmin())].item(), fmt)
+
+
+def _cannot_hold(value: float, fmt: Format) -> str:
+    return f"{fmt.name} cannot hold {value}; its values are the integers from {fmt.lowest} to {fmt.largest}"
 
 
 @dataclass(frozen=True)
@@ -55,14 +99,18 @@ def generate(dist: str, parameters: Mapping[str, float], shape: Shape, fmt: Form
     """A stored tensor. `parameters` holds every parameter of the distribution."""
     stream = _Stream(int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:16], "little"))
     tensor = np.empty(shape, fmt.storage)
+    if not tensor.size:
+        return tensor
     with np.errstate(all="ignore"):
         if dist == "constant":
-            tensor[...] = store(np.float64(parameters["value"]), fmt)
+            tensor[...] = _one(parameters["value"], fmt)
         elif dist == "impulse":
-            tensor[...] = 0
+            tensor[...] = _one(0, fmt)
             every = int(parameters["every"])
-            along = np.moveaxis(tensor, int(parameters["axis"]), 0)
-            along[every - 1 :: every] = store(np.float64(parameters["value"]), fmt)
+            along = np.moveaxis(np.atleast_1d(tensor), int(parameters["axis"]), 0)
+            along[every - 1 :: every] = _one(parameters["value"], fmt)
+        elif dist == "integers" and fmt.is_integer:
+            _fill_integers(tensor.reshape(-1), int(parameters["low"]), int(parameters["high"]), stream)
         elif dist in ("uniform", "integers", "linspace"):
             _fill_range(tensor.reshape(-1), dist, parameters["low"], parameters["high"], fmt, stream)
         else:
@@ -72,8 +120,36 @@ def generate(dist: str, parameters: Mapping[str, float], shape: Shape, fmt: Form
     return tensor
 
 
+def _one(value: float, fmt: Format) -> Array:
+    return store(np.int64(value) if fmt.is_integer and isinstance(value, int) else np.float64(value), fmt)
+
+
+def _drawn(values: Array, fmt: Format) -> Array:
+    """A draw that is too large for a format with no infinity becomes its largest value, and not NaN."""
+    return store(values, fmt, saturate=not fmt.has_infinity)
+
+
 def _spans(flat: Array) -> list[slice]:
     return blocks.spans(flat.size, 2 * blocks.BLOCK_ELEMENTS)
+
+
+def _fill_integers(flat: Array, low: int, high: int, stream: _Stream) -> None:
+    count = high - low + 1
+    # A draw has 8 bits to spare where it can, so that the values are nearly equally likely.
+    width = 2 if count <= 1 << 8 else 4 if count <= 1 << 24 else 8
+
+    def fill(span: slice) -> None:
+        steps = stream.draws(span, f"<u{width}")
+        if width < 8:
+            steps = steps.astype(f"u{2 * width}")
+            steps *= count
+            steps >>= 8 * width
+        elif count < 1 << 64:
+            steps = steps % np.uint64(count)
+        # Both the cast and the sum may wrap, and together they land in the range.
+        np.add(steps.astype(flat.dtype), flat.dtype.type(low), out=flat[span])
+
+    blocks.for_each(fill, _spans(flat))
 
 
 def _fill_range(flat: Array, dist: str, low: float, high: float, fmt: Format, stream: _Stream) -> None:
@@ -84,36 +160,36 @@ def _fill_range(flat: Array, dist: str, low: float, high: float, fmt: Format, st
         else:
             share = (stream.draws(span, "<u4") + 0.5) / 2.0**32
             values = low + (np.floor(share * (high - low + 1)) if dist == "integers" else share * (high - low))
-        flat[span] = store(values, fmt)
+        flat[span] = _drawn(values, fmt)
 
     blocks.for_each(fill, _spans(flat))
 
 
 @lru_cache(maxsize=16)
 def _stored_centres(mean: float, std: float, fmt: Format) -> Array:
-    return store(mean + std * normal.cell_centres(), fmt)
+    return _drawn(mean + std * normal.cell_centres(), fmt)
 
 
 def _fill_normal(flat: Array, mean: float, std: float, fmt: Format, stream: _Stream) -> None:
     def fill(span: slice) -> tuple[Array, Array]:
         """Returns the places and cells of the block's tail values, which are refined together afterwards."""
-        if fmt.itemsize == 4:
+        if fmt.mantissa_bits > FLOAT16.mantissa_bits:
             draws = stream.draws(span, "<u4")
             cells = (draws >> np.uint32(16)).astype(np.uint16)
             values = normal.interpolated(cells, draws.astype(np.uint16))
-            flat[span] = store(values if (mean, std) == (0, 1) else mean + std * values, fmt)
+            flat[span] = _drawn(values if (mean, std) == (0, 1) else mean + std * values, fmt)
         elif flat.size >= normal.CELLS:
             cells = stream.draws(span, "<u2")
             _stored_centres(mean, std, fmt).take(cells, mode="clip", out=flat[span])
         else:
             cells = stream.draws(span, "<u2")
-            flat[span] = store(mean + std * normal.cell_centres().take(cells), fmt)
+            flat[span] = _drawn(mean + std * normal.cell_centres().take(cells), fmt)
         places = normal.in_tails(cells)
         return places + span.start, cells[places]
 
     places, cells = map(np.concatenate, zip(*blocks.ordered_map(fill, _spans(flat)), strict=True))
     if places.size:
-        flat[places] = store(mean + std * normal.refined(cells, stream.uniform_at(places, 0)), fmt)
+        flat[places] = _drawn(mean + std * normal.refined(cells, stream.uniform_at(places, 0)), fmt)
 
 
 def _sprinkle(flat: Array, dist: str, parameters: Mapping[str, float], fmt: Format, stream: _Stream) -> None:
@@ -121,13 +197,13 @@ def _sprinkle(flat: Array, dist: str, parameters: Mapping[str, float], fmt: Form
     count = min(flat.size, max(1, math.floor(parameters["rate"] * flat.size + 0.5)))
     if dist == "special" and parameters["rate"] == 0:
         return
-    sizes = np.array([0.0, fmt.smallest_subnormal, fmt.largest, np.inf])
+    sizes = np.array([0.0, fmt.smallest_subnormal, fmt.largest, np.inf], np.float64)
     specials = store(np.concatenate([sizes, -sizes, [np.nan]]), fmt)
     for span in blocks.spans(count, blocks.BLOCK_ELEMENTS):
         edges = np.floor(np.arange(span.start, span.stop + 1) * float(flat.size) / count)
         stretches = np.arange(span.start, span.stop)
         places = (edges[:-1] + np.floor(stream.uniform_at(stretches, 1) * np.diff(edges))).astype(np.intp)
         if dist == "outliers":
-            flat[places] = store(widen(flat[places], np.float64) * parameters["scale"], fmt)
+            flat[places] = _drawn(widen(flat[places], np.float64) * parameters["scale"], fmt)
         else:
             flat[places] = specials[(stream.uniform_at(stretches, 2) * len(specials)).astype(np.intp)]

@@ -24,7 +24,7 @@ def table_arguments() -> Array:
 def table_index(values: Array) -> Array | None:
     """Where each value stands in `table_arguments`, or None if a table does not serve.
 
-    `values` must be exact in float32, as every input tensor is.
+    `values` must be exact in float32, which a float64 or a wide integer tensor is not.
     """
     if values.size < _WORTHWHILE:
         return None

@@ -1,6 +1,7 @@
 """The input generator against the standard library's statistics, and its bits against pinned hashes."""
 
 import hashlib
+import itertools
 import math
 from collections import Counter
 from statistics import NormalDist
@@ -10,8 +11,8 @@ import numpy as np
 import pytest
 
 from opbench.arrays import blocks, normal
-from opbench.arrays.formats import TENSOR_FORMATS
-from opbench.arrays.generate import DISTRIBUTIONS, generate
+from opbench.arrays.formats import TENSOR_FORMATS, exact, format_of
+from opbench.arrays.generate import DISTRIBUTIONS, default_distribution, generate, inexact_integers, unheld_parameters
 from tests.support import DTYPES, as_float64
 
 PARAMETERS = {
@@ -151,3 +152,57 @@ def test_special_draws_every_special_value(dtype):
     assert set(drawn) == {"nan", *(repr(sign * size) for size in sizes for sign in (1, -1))}
     assert drawn.total() == 900
     assert all(is_binomial(count, 900, 1 / 9) for count in drawn.values())
+
+
+def values_of(dist, dtype, shape, **parameters):
+    stored = generate(dist, {**DISTRIBUTIONS[dist], **parameters}, shape, TENSOR_FORMATS[dtype], 0, "x")
+    assert (format_of(stored).name, stored.shape) == (dtype, shape)
+    return exact(stored)
+
+
+@pytest.mark.parametrize("dtype", TENSOR_FORMATS)
+def test_every_dtype_has_every_distribution_in_every_shape(dtype, monkeypatch):
+    limits = {"low": 0, "high": 1, "value": 1}
+    for dist, shape in itertools.product(DISTRIBUTIONS, [(), (0, 3), (3, 0), (5, 41)]):
+        parameters = {key: limits[key] for key in DISTRIBUTIONS[dist] if key in limits}
+        whole = values_of(dist, dtype, shape, **parameters)
+        with monkeypatch.context() as patched:
+            patched.setattr(blocks, "BLOCK_ELEMENTS", 17)
+            np.testing.assert_array_equal(values_of(dist, dtype, shape, **parameters), whole)
+    dist, parameters = default_distribution(TENSOR_FORMATS[dtype])
+    usual = values_of(dist, dtype, (70000,), **parameters)
+    assert np.isfinite(usual).all() and len(np.unique(usual)) > 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("bool", 0, 1), ("int8", -128, 127), ("uint8", 0, 255), ("int16", -300, 10), ("int64", 2**63 - 300, 2**63 - 1)],
+)
+def test_integer_dtypes_draw_every_integer_evenly(dtype, low, high):
+    counts = Counter(values_of("integers", dtype, (200 * (high - low + 1),), low=low, high=high).tolist())
+    assert set(counts) == set(range(low, high + 1))
+    assert 140 < min(counts.values()) <= max(counts.values()) < 260
+
+
+@pytest.mark.parametrize(("low", "high"), [(-(2**63), 2**63 - 1), (2**60, 2**62)])
+def test_wide_integers_keep_their_low_bits(low, high):
+    drawn = values_of("integers", "int64", (1000,), low=low, high=high).tolist()
+    margin = (high - low) // 50
+    assert low <= min(drawn) < low + margin and high - margin < max(drawn) <= high
+    assert {each % 4 for each in drawn} == {0, 1, 2, 3}
+    assert values_of("constant", "int64", (), value=high - 1) == high - 1
+
+
+def test_outliers_saturate_where_there_is_no_infinity():
+    assert np.abs(values_of("outliers", "float8_e4m3fn", (1000,), rate=0.1)).max() == 448
+
+
+def test_integers_that_a_dtype_cannot_hold_are_named():
+    bfloat16, int8, int64 = (TENSOR_FORMATS[name] for name in ("bfloat16", "int8", "int64"))
+    assert inexact_integers("integers", {"low": -256, "high": 256}, bfloat16) is None
+    assert "from 0 to 257" in inexact_integers("integers", {"low": 0, "high": 257}, bfloat16)
+    assert unheld_parameters("integers", {"low": -128, "high": 127}, int8) is None
+    assert unheld_parameters("constant", {"value": 2**63 - 1}, int64) is None
+    assert "high: int8 cannot hold 128" in unheld_parameters("integers", {"low": 0, "high": 128}, int8)
+    for value in (0.5, math.nan, math.inf, 2.0**63):
+        assert "value: int64 cannot hold" in unheld_parameters("constant", {"value": value}, int64)

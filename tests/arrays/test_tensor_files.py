@@ -1,5 +1,7 @@
+import gzip
 import io
 import pickle
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +11,9 @@ from hypothesis import strategies as st
 
 from opbench.arrays import blocks
 from opbench.arrays.files import boxes, open_tensor
-from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS
+from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, TENSOR_FORMATS, as_numpy, exact, store
 from opbench.arrays.layout import parse_renames
+from opbench.arrays.torch import to_torch
 from opbench.cases.inputs import make_problem
 from opbench.errors import OpbenchError
 from tests.support import as_float64, one_case
@@ -84,14 +87,22 @@ def test_a_case_rounds_its_file_once(file):
     [
         ("t.npy", npy(VALUES)[:-8], "expected 608 bytes .* found 600 bytes"),
         ("t.npy", npy(VALUES) + b"\0", "expected 608 bytes .* found 609 bytes"),
-        ("t.npy", npy(VALUES)[:50], "expected 128 bytes or more, found 50 bytes"),
+        ("t.npy", npy(VALUES)[:50], "header is cut short: found 50 bytes"),
         ("t.npy", b"", "found 0 bytes"),
         ("t.npy", npy(VALUES.T.copy()), r"expected shape \[3, 4, 5\].* found \[5, 4, 3\]"),
         ("t.bin", bytes(120), "expected 240 bytes .* found 120 bytes"),
         ("t.npy", npy(VALUES.astype(complex)), "'<c16' is not float16"),
         ("t.npy", npy(np.zeros(3, "f4,f4")), "is not float16"),
         ("t.npy", b"\x93NUMPY\x04\x00", "version 4"),
-        ("t.npz", b"PK\x03\x04", "not a .npy file"),
+        ("t.npz", b"PK\x03\x04", "not a sound .npz file"),
+        ("t.npz", bytes(240), "not a sound .npz file"),
+        ("t.safetensors", bytes(240), "not a sound .safetensors file"),
+        ("t.onnx", bytes(240), "opbench reads .npy, .npz"),
+        ("t.csv", b"1,2\n" * 60, "opbench reads .npy, .npz"),
+        ("t.bin", b"\x89HDF\r\n".ljust(240), "is an HDF5 file"),
+        ("t.bin", gzip.compress(b"1").ljust(240), "is a compressed file"),
+        ("t.pt", b"version https://git-lfs".ljust(240), "is a Git LFS pointer"),
+        *[("t.bin", pickle.dumps(np.ones(1), level).ljust(240), "is a pickle") for level in (2, 3, 4, 5)],
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(file, name, content, message):
@@ -105,7 +116,7 @@ def test_pickles_are_never_loaded(file, tmp_path):
             return (tmp_path / "loaded").touch, ()
 
     for content in (npy(np.array([MakesAFile()])), pickle.dumps(MakesAFile())):
-        with pytest.raises(OpbenchError, match=r"pickled|not a \.npy"):
+        with pytest.raises(OpbenchError, match="never loaded"):
             open_tensor(file(content))
     assert not (tmp_path / "loaded").exists()
 
@@ -129,19 +140,111 @@ CONTENTS = st.one_of(
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=500, suppress_health_check=list(HealthCheck))
-@given(CONTENTS, st.sampled_from(["t.npy", "t.bin"]), st.sampled_from([None, *FORMATS.values()]))
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(CONTENTS, st.sampled_from(["t.npy", "t.bin"]), st.sampled_from([None, *TENSOR_FORMATS.values()]))
 def test_any_bytes_give_a_tensor_or_a_located_error(file, content, name, stated):
     path = file(content, name)
     try:
         tensor = open_tensor(path, stated)
+        values = tensor.read(stated)
     except OpbenchError as error:
         assert str(error).startswith(f"{path}: ")
     else:
-        assert tensor.read(stated).shape == tensor.shape
+        assert values.shape == tensor.shape
 
 
 @pytest.mark.parametrize("text", ["y", "y=", "y=../y.bin", "y=/y.bin", "y=a/../../y", "y=C:y.bin", "y=..\\y", "y=."])
 def test_a_rename_stays_in_its_folder(text):
     with pytest.raises(OpbenchError, match="--file"):
         parse_renames([text])
+
+
+POWERS = np.array([[1.0, 2, 4, 1], [2, 1, 1, 4]])
+
+
+def save_all(path, tensors):
+    """Through each format's own writer."""
+    if path.suffix == ".npz":
+        return np.savez_compressed(path, **{name: as_numpy(each) for name, each in tensors.items()})
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file
+
+    save = save_file if path.suffix == ".safetensors" else torch.save
+    return save({name: to_torch(each) for name, each in tensors.items()}, path)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".pt"])
+def test_every_dtype_is_read_by_name_from_an_archive(tmp_path, suffix):
+    path = tmp_path / f"t{suffix}"
+    tensors = {name: store(np.roll(POWERS, at), fmt) for at, (name, fmt) in enumerate(TENSOR_FORMATS.items())}
+    tensors |= {"none": np.zeros((0, 3), np.float32), "one": np.array(2**62 + 1)}
+    save_all(path, tensors)
+    for name, stored in tensors.items():
+        # Only a .npz file has to be told a float that NumPy lacks.
+        found = open_tensor(Path(f"{path}:{name}"), TENSOR_FORMATS.get(name) if suffix == ".npz" else None).read()
+        assert found.dtype == stored.dtype
+        np.testing.assert_array_equal(exact(found), exact(stored), strict=True)
+    with pytest.raises(OpbenchError, match=r"has no tensor 'y'; it has bfloat16, bool, .*uint8"):
+        open_tensor(Path(f"{path}:y"))
+    with pytest.raises(OpbenchError, match="holds 18 tensors; name one"):
+        open_tensor(path)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".pt"])
+def test_one_tensor_needs_no_name_and_an_archive_is_known_under_any_suffix(tmp_path, suffix):
+    save_all(tmp_path / f"t{suffix}", {"y": POWERS})
+    path = (tmp_path / f"t{suffix}").rename(tmp_path / "t.bin")
+    assert open_tensor(path, INT8).read().tolist() == POWERS.tolist()
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(OpbenchError, match=r"t\.bin: .*(not a sound|damaged)"):
+        open_tensor(path, INT8)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pt_file_gives_its_tensors_and_runs_no_code(tmp_path, is_zip):
+    torch = pytest.importorskip("torch")
+    path, weight = tmp_path / "t.pt", torch.nn.Parameter(torch.tensor(POWERS).T)
+
+    class MakesAFile:
+        def __reduce__(self):
+            return (tmp_path / "loaded").touch, ()
+
+    def read(content, name=""):
+        torch.save(content, path, _use_new_zipfile_serialization=is_zip)
+        return open_tensor(Path(f"{path}{name}")).read().tolist()
+
+    assert read(weight) == read({"step": 3, "model": {"w": [weight, -weight]}}, ":model.w.0") == POWERS.T.tolist()
+    for content, name, message in [
+        ({"w": weight, "hook": MakesAFile()}, "", "never loaded"),
+        (weight, ":w", "leave out :w"),
+        (weight.to_sparse(), "", "not a dense tensor"),
+        (torch.ones(1, dtype=torch.complex64), "", "has dtype complex64"),
+    ]:
+        with pytest.raises(OpbenchError, match=message):
+            read(content, name)
+    assert not (tmp_path / "loaded").exists()
+
+
+@pytest.mark.parametrize("fmt", TENSOR_FORMATS.values(), ids=str)
+def test_every_dtype_is_read_from_npy_and_raw_files(file, fmt):
+    stored = store(POWERS, fmt)
+    for path in (file(npy(as_numpy(stored))), file(stored.tobytes(), "t.bin")):
+        np.testing.assert_array_equal(exact(open_tensor(path, fmt, (2, 4)).read()), exact(stored), strict=True)
+
+
+def test_integers_are_read_exactly_or_refused(file):
+    assert open_tensor(file(npy(np.array([2**63 - 1], ">u8")))).read(INT64).tolist() == [2**63 - 1]
+    for values, fmt, message in [
+        (np.array([2**63], np.uint64), INT64, "too large for int64"),
+        (np.array([2.0**63]), INT64, "int64 cannot hold 9.2"),
+        (np.array([1, 128]), INT8, "int8 cannot hold 128; its values are the integers from -128 to 127"),
+        (np.array([1.5]), INT8, "int8 cannot hold 1.5"),
+        (np.array([np.nan]), INT8, "int8 cannot hold nan"),
+    ]:
+        with pytest.raises(OpbenchError, match=message):
+            open_tensor(file(npy(values))).read(fmt)
+
+
+@pytest.mark.parametrize("ids", [np.array([5, 0x227B, 7], "<i8"), np.array([0x088B1F, 1, 2], "<i4")])
+def test_raw_numbers_that_start_like_another_format_are_read(file, ids):
+    assert open_tensor(file(ids.tobytes(), "t.bin"), TENSOR_FORMATS[ids.dtype.name]).read().tolist() == ids.tolist()

@@ -1,0 +1,98 @@
+"""Tensors in .safetensors and PyTorch files. No pickle ever runs code."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opbench.arrays.files.tensor import TensorFile, choose, meaning
+from opbench.arrays.formats import TENSOR_FORMATS, Format, as_numpy
+from opbench.arrays.torch import from_torch, is_torch, unpack_pairs
+from opbench.errors import CaseError, OpbenchError
+
+_SAFETENSORS_DTYPES = {
+    "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
+    "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64", "BOOL": "bool",
+}  # fmt: skip
+# Before this version a crafted file could run code despite weights_only (CVE-2025-32434).
+_SAFE_TORCH = "2.6"
+_DEEPEST = 8
+
+
+def open_safetensors(path: Path, size: int, name: str | None, stated: Format | None) -> TensorFile:
+    """The library reads and checks the index. Its NumPy reader lacks the small floats, so the bytes are read here."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            parts = {key: file.get_slice(key) for key in file.offset_keys()}
+            index = {key: (part.get_dtype(), tuple(part.get_shape())) for key, part in parts.items()}
+    except safetensors.SafetensorError as error:
+        raise OpbenchError(f"{path}: not a sound .safetensors file: {error}") from None
+    name = choose(path, name, index)
+    code, shape = index[name]
+    if code not in _SAFETENSORS_DTYPES:
+        raise OpbenchError(f"{path}:{name}: dtype {code} is not one of {', '.join(_SAFETENSORS_DTYPES)}")
+    # The format allows no gaps, so the tensors from this one on end with the file.
+    rest = list(index.values())[list(index).index(name) :]
+    offset = size - sum(math.prod(each) * _bits(kind) // 8 for kind, each in rest)
+    fmt = TENSOR_FORMATS.get(_SAFETENSORS_DTYPES[code])
+    dtype = fmt.numpy_dtype if fmt else np.dtype(_SAFETENSORS_DTYPES[code])
+    tensor = TensorFile(path, shape, *meaning(f"{path}:{name}", dtype, stated), offset, name=name)
+    if _bits(code) == 4:
+        pairs = np.fromfile(path, np.uint8, tensor.size // 2, offset=offset)
+        return replace(tensor, loaded=unpack_pairs(pairs).view(dtype))
+    return tensor
+
+
+def _bits(code: str) -> int:
+    digits = re.search(r"\d+", code)
+    return int(digits[0]) if digits else 8
+
+
+def open_torch(path: Path, is_zip: bool, name: str | None, stated: Format | None) -> TensorFile:
+    tensors = dict(_tensors_in(_load(path, is_zip)))
+    key = choose(path, name, tensors)
+    label = f"{path}:{key}" if key else str(path)
+    try:
+        values = as_numpy(from_torch(tensors[key], f"{label}:"))
+    except CaseError as error:
+        raise OpbenchError(str(error)) from None
+    except RuntimeError:
+        raise OpbenchError(f"{label}: is not a dense tensor with values") from None
+    fmt, dtype = meaning(label, values.dtype, stated)
+    return TensorFile(path, values.shape, fmt, dtype, name=key or None, loaded=values.reshape(-1).view(dtype))
+
+
+def _load(path: Path, is_zip: bool) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise OpbenchError(f"{path}: reading it needs PyTorch; pip install torch") from None
+    if torch.__version__ < _SAFE_TORCH:
+        raise OpbenchError(f"{path}: PyTorch before {_SAFE_TORCH} cannot load a file safely; upgrade it")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception:
+        # PyTorch's own message advises loading it unsafely.
+        raise OpbenchError(
+            f"{path}: is damaged, or holds pickled objects other than tensors, which are never loaded; "
+            "save a tensor or a dict of tensors with torch.save"
+        ) from None
+
+
+def _tensors_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Tensors within dicts and lists are named by their keys and places, joined with dots."""
+    if is_torch(value):
+        yield ".".join(keys), value
+    elif isinstance(value, Mapping | list | tuple) and len(keys) < _DEEPEST:
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors_in(each, (*keys, str(key)))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from opbench.errors import OpbenchError
 from opbench.formula.declare import load_operators, operator, operator_of
 from opbench.formula.maths import erf
-from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Culprit, Report, Status
 
 if TYPE_CHECKING:
     from opbench.backends.base import BackendSpec
@@ -84,7 +84,8 @@ def check(
     """Assert that a kernel computes an operator, given by name or as a formula decorated with `operator`.
 
     The other arguments are a case's keys, and lists give one case for each combination. A kernel that is a
-    function runs in this process. Raises AssertionError if a case fails, or if none was judged.
+    function runs in this process. Raises AssertionError if the kernel fails a case, breaks down in one, or
+    declines them all. Whatever else prevents a verdict raises another exception.
     """
     __tracebackhide__ = True
     from opbench import backends
@@ -110,10 +111,13 @@ def check(
     # One job, so that the caller's process is never forked.
     with closing(run_locally(cases, options, 1 if spec.is_simulator else None)) as results:
         report = Report(spec.name, list(results))
+    # A test that expects an AssertionError must not be satisfied by a broken formula.
+    if unjudged := [case for case in report.cases if case.culprit == Culprit.HARNESS]:
+        raise OpbenchError(_explanation(report, unjudged))
     if not report.passed:
         raise AssertionError(_explanation(report))
     for case in report.cases:
-        for text in (*case.warnings, *([f"skipped: {case.message}"] if case.status == "skip" else [])):
+        for text in (*case.warnings, *([f"skipped: {case.message}"] if case.status == Status.SKIP else [])):
             warnings.warn(f"{case.id}: {text}", stacklevel=2)
     return report
 
@@ -143,14 +147,14 @@ def _backend_spec(
     return BackendSpec(name, arrays, str(device), timeout, renames, kernel)
 
 
-def _explanation(report: Report) -> str:
+def _explanation(report: Report, first: Sequence[CaseResult] = ()) -> str:
     from opbench.report.text import failure_lines, printable, summary_text
 
     def lines(case: CaseResult) -> list[str]:
         details = [*failure_lines(case), *(f"warning: {text}" for text in case.warnings)]
         return [f"{case.status.upper()} {case.id}", *(f"  {line}" for line in details)]
 
-    broken = [case for case in report.cases if case.status in BREAKS_THE_GATE]
+    broken = [*first, *(case for case in report.cases if case.status in BREAKS_THE_GATE and case not in first)]
     shown = broken or report.cases
     text = [summary_text(report) + ("" if broken else ", so nothing was judged")]
     text += [line for case in shown[:_MOST_EXPLAINED] for line in lines(case)]

@@ -114,3 +114,14 @@ def test_run_selects_and_overrides_and_returns_failures(write):
     assert opbench.run(path, backend=scan, op="softmax", known=known).summary["xfail"] == 2
     with pytest.raises(OpbenchError, match="select one operator"):
         opbench.run(path, backend=scan)
+
+
+@pytest.mark.parametrize("kernel", [lambda x: x, lambda x: 1 / 0, "sim"])
+@pytest.mark.parametrize("mistake", [AssertionError, ValueError, MemoryError])
+def test_a_formula_that_cannot_be_evaluated_is_not_taken_for_a_failing_kernel(kernel, mistake):
+    @opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"})
+    def broken(x):
+        raise mistake
+
+    with pytest.raises(OpbenchError, match=f"{mistake.__name__}|out of memory"):
+        opbench.check(broken, kernel, shape=[4], dtype="float32")

@@ -2,8 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
@@ -12,6 +12,8 @@ import numpy as np
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Is told the blocks done and their total.
+Watcher = Callable[[int, int], None]
 
 # Elements in a float64 block. No result depends on it.
 BLOCK_ELEMENTS = 1 << 17
@@ -20,6 +22,7 @@ BLOCK_ELEMENTS = 1 << 17
 _MOST_THREADS = 4
 
 _threads: ContextVar[int] = ContextVar("threads", default=1)
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 def usable_cores() -> int:
@@ -63,30 +66,56 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
+@contextmanager
+def watched(watcher: Watcher | None) -> Iterator[None]:
+    """Tell `watcher` how far each loop over blocks on this thread has come."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def report_progress(done: int = 0, total: int = 0) -> None:
+    """For a long loop that does not use `ordered_map`. With no figures it only says that time has passed."""
+    if watcher := _watcher.get():
+        watcher(done, total)
+
+
+def read_ahead(items: Iterable[Item], count: Callable[[], int]) -> Iterator[Item]:
+    """The items, with `count()` more always drawn. Where drawing one starts a task, so many run ahead and no more."""
+    drawn: deque[Item] = deque()
+    for item in items:
+        drawn.append(item)
+        while len(drawn) > count():
+            yield drawn.popleft()
+    while drawn:
+        yield drawn.popleft()
+
+
 def ordered_map(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Results in the order of `items`, with only a few of them held at a time."""
+    # Of nested loops, the outermost that has several items shows the progress.
+    inner_watcher = None if len(items) > 1 else _watcher.get()
 
     def quietly(item: Item) -> Result:
-        with _numpy_for_blocks():
+        with _numpy_for_blocks(), watched(inner_watcher):
             return function(item)
 
     threads = min(_threads.get(), len(items) // 2)
-    if threads < 2:
-        yield from map(quietly, items)
-        return
-    from concurrent.futures import Future, ThreadPoolExecutor
+    with ExitStack() as stack:
+        results: Iterator[Result] = map(quietly, items)
+        if threads > 1:
+            from concurrent.futures import Future, ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(quietly, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+            pool = ThreadPoolExecutor(threads)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = map(
+                Future.result, read_ahead((pool.submit(quietly, item) for item in items), lambda: 2 * threads)
+            )
+        for done in range(len(items)):
+            report_progress(done, len(items))
+            yield next(results)
 
 
 def for_each(function: Callable[[Item], object], items: Sequence[Item]) -> None:

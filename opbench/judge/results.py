@@ -2,10 +2,32 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any
 
-STATUSES = ("pass", "fail", "error", "skip", "xfail", "xpass", "regressed")
-BREAKS_THE_GATE = frozenset({"fail", "error", "xpass", "regressed"})
+
+class Status(StrEnum):
+    PASS = auto()
+    FAIL = auto()
+    ERROR = auto()
+    SKIP = auto()
+    XFAIL = auto()
+    XPASS = auto()
+    REGRESSED = auto()
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+BREAKS_THE_GATE = frozenset({Status.FAIL, Status.ERROR, Status.XPASS, Status.REGRESSED})
+
+
+class Culprit(StrEnum):
+    """Whose doing an ERROR is."""
+
+    KERNEL = auto()
+    # The inputs, the formula, or opbench's own want of memory or disk.
+    HARNESS = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +111,7 @@ class CaseResult:
     op: str
     dtype: str
     shape: tuple[int, ...]
-    status: str
+    status: Status
     seed: int
     inputs_hash: str = ""
     message: str = ""
@@ -106,6 +128,8 @@ class CaseResult:
     seeds_passed: int | None = None
     # Set if a step of the diagnosis crashed. The verdict stands.
     diagnosis_error: str | None = None
+    # Of an ERROR.
+    culprit: Culprit | None = None
 
 
 @dataclass(frozen=True)
@@ -123,14 +147,14 @@ class Report:
     @property
     def summary(self) -> dict[str, int]:
         counts = Counter(case.status for case in self.cases)
-        return {status: counts[status] for status in STATUSES}
+        return {status.value: counts[status] for status in Status}
 
     @property
     def exit_code(self) -> int:
         """0 if the gate holds, 1 if it does not, 2 if nothing was judged."""
         if any(case.status in BREAKS_THE_GATE for case in self.cases):
             return 1
-        if all(case.status == "skip" for case in self.cases) and (self.cases or self.shard is None):
+        if all(case.status == Status.SKIP for case in self.cases) and (self.cases or self.shard is None):
             return 2
         return 1 if self.violations or not self.complete else 0
 

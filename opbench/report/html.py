@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 
 from opbench import __version__
-from opbench.judge.results import BREAKS_THE_GATE, MAP_LEGEND, STATUSES, CaseResult, OutputResult, Picture, Report
+from opbench.judge.results import BREAKS_THE_GATE, MAP_LEGEND, CaseResult, OutputResult, Picture, Report, Status
 from opbench.report import text
 
 # A kernel's error can hold any amount of its output. The JSON report keeps all of it.
@@ -66,7 +66,7 @@ def _filters(report: Report) -> str:
     counts = report.summary
     return (
         "<nav hidden>\n"
-        + select("status", "Status", (status for status in STATUSES if counts[status]))
+        + select("status", "Status", (status for status in Status if counts[status]))
         + select("op", "Operator", sorted({case.op for case in report.cases}))
         + '<label>Id or cause <input id="search" type="search"></label>\n<span id="shown" role="status"></span></nav>\n'
     )

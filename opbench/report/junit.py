@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report, Status
 from opbench.report import text
 
-_TAGS = {"fail": "failure", "xpass": "failure", "regressed": "failure", "error": "error"}
-_TAGS |= {"skip": "skipped", "xfail": "skipped"}
+_TAGS = {Status.FAIL: "failure", Status.XPASS: "failure", Status.REGRESSED: "failure", Status.ERROR: "error"}
+_TAGS |= {Status.SKIP: "skipped", Status.XFAIL: "skipped"}
 
 
 @dataclass(frozen=True)
 class _Test:
     name: str
-    status: str
+    status: Status
     message: str
     # GitLab shows an element's text and not its message, so this repeats the message.
     details: str
@@ -39,13 +39,13 @@ def _gate_tests(report: Report) -> Iterator[_Test]:
     # GitLab keeps only one test of a name, and it joins the shards' files.
     shard = f" (shard {report.shard})" if report.shard else ""
     if report.violations:
-        yield _Test(f"limits{shard}", "fail", "; ".join(report.violations), "\n".join(report.violations))
+        yield _Test(f"limits{shard}", Status.FAIL, "; ".join(report.violations), "\n".join(report.violations))
     if not report.complete:
         message = f"the run is incomplete: {text.summary_text(report)}"
-        yield _Test(f"complete{shard}", "error", message, message)
+        yield _Test(f"complete{shard}", Status.ERROR, message, message)
     elif report.exit_code == 2:
         message = f"nothing was judged: {text.summary_text(report)}"
-        yield _Test(f"judged{shard}", "error", message, message)
+        yield _Test(f"judged{shard}", Status.ERROR, message, message)
 
 
 def _output_text(lines: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from opbench.judge.results import BREAKS_THE_GATE, STATUSES, CaseResult, Report
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report, Status
 from opbench.report import text
 
 Item = TypeVar("Item")
@@ -99,7 +99,7 @@ def _warnings(report: Report) -> list[str]:
 def _operators(report: Report) -> Iterator[str]:
     counts = Counter((case.op, case.status) for case in report.cases)
     summary = report.summary
-    shown = [status for status in STATUSES if summary[status]]
+    shown = [status for status in Status if summary[status]]
     yield "### Operators\n\n" + _header(["operator", *shown])
     ops = list(dict.fromkeys(case.op for case in report.cases))
     yield from _within("operators", ops, lambda op: _row([_code(op), *(str(counts[op, each]) for each in shown)]))

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from opbench.judge.results import STATUSES, ULP_EDGES, CaseResult, Element, OutputResult, Picture, Report
+from opbench.judge.results import ULP_EDGES, CaseResult, Element, OutputResult, Picture, Report, Status
 
 # Controls, line separators, direction overrides, and what XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(
@@ -127,7 +127,7 @@ def counted(count: int, noun: str) -> str:
 
 def summary_text(report: Report) -> str:
     counts = report.summary
-    parts = [f"{counts[status]} {status}" for status in STATUSES if counts[status]]
+    parts = [f"{counts[status]} {status}" for status in Status if counts[status]]
     warnings = len(report.warnings) + sum(len(case.warnings) for case in report.cases)
     parts += [counted(warnings, "warning")] if warnings else []
     shard = f", shard {report.shard}" if report.shard else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opbench.errors import OpbenchError
-from opbench.judge.results import CaseResult, OutputResult
+from opbench.judge.results import CaseResult, OutputResult, Status
 from opbench.runner.saved import read_report
 
 _VANISHED_NAMED = 50
@@ -61,7 +61,7 @@ class Baseline:
                     continue
                 warnings |= dict.fromkeys(_loosened(before, after, same_inputs))
                 grown += list(self._grown(before, after)) if same_inputs else []
-            if grown and result.status == "pass":
+            if grown and result.status == Status.PASS:
                 result = self._regressed(result, new, grown, path)
         return replace(result, warnings=tuple(warnings))
 
@@ -78,7 +78,7 @@ class Baseline:
         seed = f" on seed {measured.seed}" if measured.seed != result.seed else ""
         heading = f"within its tolerance, but{seed} over {self._factor:g} times as far off as in the baseline"
         repro = result.repro and f"{result.repro} {shlex.join(arguments)}"
-        return replace(result, status="regressed", message="\n".join([heading, *grown]), repro=repro)
+        return replace(result, status=Status.REGRESSED, message="\n".join([heading, *grown]), repro=repro)
 
 
 def _numbers(tolerance: Mapping[str, Any]) -> dict[str, float]:

@@ -2,17 +2,20 @@
 
 import shlex
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
+from opbench.arrays.formats import Array
 from opbench.backends.base import Backend, BackendSpec, Execution
 from opbench.cases.case import Case
 from opbench.cases.inputs import inputs_hash, make_problem
-from opbench.errors import CaseError, Declined, OpbenchError
+from opbench.errors import CaseError, Declined, OpbenchError, is_out_of_memory
 from opbench.formula import reference
 from opbench.formula.operator import Problem
-from opbench.judge.results import CaseResult
+from opbench.judge.results import CaseResult, Culprit, Status
 from opbench.judge.verdicts import Verdict, judge
 
 
@@ -26,6 +29,11 @@ class RunOptions:
     repro_arguments: tuple[str, ...] | None = ()
     # Whether a failure is located and given its causes.
     diagnoses: bool = True
+    save_outputs: Path | None = None
+
+
+class _KernelError(CaseError):
+    """The kernel raised, crashed, hung, or returned something else than the case declares."""
 
 
 def repro_command(case: Case, options: RunOptions) -> str:
@@ -41,17 +49,17 @@ def run_case(case: Case, backend: Backend, options: RunOptions) -> CaseResult:
     started = time.perf_counter()
     xfail = case.xfail or (case.sim.xfail if options.backend.is_simulator else None)
     if case.skip is not None:
-        result = blank_result(case, "skip", case.skip)
+        result = blank_result(case, Status.SKIP, case.skip)
     else:
         result = _run_seeds(case, backend, options, explains=options.diagnoses and xfail is None)
-    if xfail is not None and result.status == "fail":
-        result = replace(result, status="xfail", message=xfail)
-    elif xfail is not None and result.status == "pass":
-        result = replace(result, status="xpass", message=f"passed, but is expected to fail: {xfail}")
+    if xfail is not None and result.status == Status.FAIL:
+        result = replace(result, status=Status.XFAIL, message=xfail)
+    elif xfail is not None and result.status == Status.PASS:
+        result = replace(result, status=Status.XPASS, message=f"passed, but is expected to fail: {xfail}")
     return replace(result, repro=repro_command(case, options), seconds=round(time.perf_counter() - started, 6))
 
 
-def blank_result(case: Case, status: str, message: str = "") -> CaseResult:
+def blank_result(case: Case, status: Status, message: str = "") -> CaseResult:
     return CaseResult(case.id, case.op.name, case.dtype.name, case.shape, status, case.seed, message=message)
 
 
@@ -62,13 +70,15 @@ def _run_seeds(case: Case, backend: Backend, options: RunOptions, explains: bool
     declined: CaseResult | None = None
     for seed in range(case.seed, case.seed + options.seeds):
         result = _run_seed(replace(case, seed=seed), backend, options, explains=False)
-        if result.status == "error":
+        # `dump:` judges saved outputs on the case's own seed, which is the first.
+        options = replace(options, save_outputs=None)
+        if result.status == Status.ERROR:
             return result
-        if result.status == "skip":
+        if result.status == Status.SKIP:
             declined = declined or result
             continue
         judged += 1
-        passed += result.status == "pass"
+        passed += result.status == Status.PASS
         warnings |= dict.fromkeys(result.warnings)
         if worst is None or _severity(result) > _severity(worst):
             worst = result
@@ -77,43 +87,64 @@ def _run_seeds(case: Case, backend: Backend, options: RunOptions, explains: bool
         return declined
     if declined is not None:
         warnings[f"{options.seeds - judged} of {options.seeds} seeds were skipped: {declined.message}"] = None
-    if worst.status == "fail" and explains:
+    if worst.status == Status.FAIL and explains:
         # A kernel that fails only now and then may pass this time; the failure stands.
         again = _run_seed(replace(case, seed=worst.seed), backend, options, explains=True)
-        worst = again if again.status == "fail" else worst
+        worst = again if again.status == Status.FAIL else worst
     rate = f"{passed} of {judged} seeds pass; the worst is seed {worst.seed}"
     message = "; ".join(filter(None, [rate, worst.message]))
     return replace(worst, message=message, warnings=tuple(warnings), seeds_run=judged, seeds_passed=passed)
 
 
 def _severity(result: CaseResult) -> tuple[bool, float]:
-    return result.status != "pass", max(output.used for output in result.outputs)
+    return result.status != Status.PASS, max((output.used for output in result.outputs), default=0)
 
 
 def _run_seed(case: Case, backend: Backend, options: RunOptions, explains: bool) -> CaseResult:
-    result = blank_result(case, "error")
+    result = blank_result(case, Status.ERROR)
     try:
+        _save(case, {}, options)
         problem = make_problem(case)
         result = replace(result, inputs_hash=inputs_hash(case, problem.inputs))
         reference.check_rowwise(problem)
         return _judged(result, case, problem, backend, options, explains)
     except Declined as reason:
-        return replace(result, status="skip", message=str(reason))
+        return replace(result, status=Status.SKIP, message=str(reason))
     except (CaseError, OpbenchError) as error:
-        return replace(result, message=str(error))
-    except MemoryError:
-        return replace(result, message="out of memory")
+        culprit = Culprit.KERNEL if isinstance(error, _KernelError) else Culprit.HARNESS
+        return replace(result, message=str(error), culprit=culprit)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return replace(result, message="out of memory", culprit=Culprit.HARNESS)
+
+
+def _save(case: Case, outputs: Mapping[str, Array], options: RunOptions) -> None:
+    if options.save_outputs is not None:
+        from opbench.runner.outputs import save_outputs
+
+        save_outputs(options.save_outputs, case, outputs)
+
+
+def _execute(case: Case, problem: Problem, backend: Backend) -> Execution:
+    try:
+        return backend.run(case, problem)
+    except CaseError as error:
+        # If the formula breaks its own declaration, that is the error to report, not the kernel's shape.
+        reference.check_outputs(problem)
+        raise _KernelError(str(error)) from None
 
 
 def _judged(
     result: CaseResult, case: Case, problem: Problem, backend: Backend, options: RunOptions, explains: bool
 ) -> CaseResult:
     execution, verdict, messages = _repeated(case, problem, backend, options)
+    _save(case, execution.outputs, options)
     problem = replace(problem, recomputed=execution.recomputed)
     messages += (forbidden := _violations(case, execution))
     result = replace(
         result,
-        status="pass" if verdict.passed and not forbidden else "fail",
+        status=Status.PASS if verdict.passed and not forbidden else Status.FAIL,
         warnings=execution.warnings + verdict.warnings,
         outputs=verdict.outputs,
         not_checked=tuple(name for name in case.tolerances if name not in execution.outputs),
@@ -139,19 +170,14 @@ def _repeated(
     case: Case, problem: Problem, backend: Backend, options: RunOptions
 ) -> tuple[Execution, Verdict, list[str]]:
     """The first run that fails, or else the first run. Each run with other bits is judged afresh."""
-    try:
-        first = backend.run(case, problem)
-    except CaseError:
-        # If the formula breaks its own declaration, that is the error to report, not the kernel's shape.
-        reference.check_outputs(problem)
-        raise
+    first = _execute(case, problem, backend)
     problem = replace(problem, recomputed=first.recomputed)
     verdict = judge(problem, first.outputs, case.tolerances, options.all_standards)
     varied = 0
     for attempt in range(2, options.repeat + 1):
         if not verdict.passed or _violations(case, first):
             break
-        again = backend.run(case, problem)
+        again = _execute(case, problem, backend)
         if _same_bits(first, again):
             continue
         varied += 1

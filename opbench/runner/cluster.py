@@ -8,7 +8,6 @@ import sys
 import time
 import uuid
 import warnings
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +19,7 @@ from opbench import __version__
 from opbench.arrays import blocks
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError
-from opbench.judge.results import CaseResult
+from opbench.judge.results import CaseResult, Status
 from opbench.runner import remote
 from opbench.runner.case import RunOptions, blank_result, repro_command
 from opbench.runner.interrupts import finishing_first
@@ -155,7 +154,6 @@ class _Dispatch:
         self._workers = 0
 
     def results(self, cases: Sequence[Case]) -> Iterator[CaseResult]:
-        pending: deque[tuple[Sequence[Case], Any]] = deque()
         try:
             self._await_workers()
             for worker, found in self._on_every_worker("check", on_error="return").items():
@@ -163,12 +161,10 @@ class _Dispatch:
                 if isinstance(found, Exception) and not isinstance(found, OSError):
                     raise OpbenchError(f"--cluster {self._address}: the worker {worker} cannot run opbench: {found!r}")
                 self._refuse_other_version(found, f"the worker {worker}")
-            for batch in _batches(cases, self._workers, self._options.seeds * self._options.repeat):
-                pending.append((batch, self._submit(batch)))
-                while len(pending) > _BATCHES_AHEAD * self._workers:
-                    yield from self._collect(*pending.popleft())
-            while pending:
-                yield from self._collect(*pending.popleft())
+            batches = _batches(cases, self._workers, self._options.seeds * self._options.repeat)
+            submitted = ((batch, self._submit(batch)) for batch in batches)
+            for batch, future in blocks.read_ahead(submitted, lambda: _BATCHES_AHEAD * self._workers):
+                yield from self._collect(batch, future)
         finally:
             if self._client.status == "running":
                 with suppress(Exception):
@@ -228,8 +224,9 @@ class _Dispatch:
                 answer = future.result(_POLL_SECONDS)
                 break
             except TimeoutError:
-                if future.status == "error" and isinstance(future.exception(), TimeoutError):
+                if future.status == Status.ERROR and isinstance(future.exception(), TimeoutError):
                     raise
+                blocks.report_progress()
                 self._await_workers()
             except KilledWorker:
                 # Dask gives up on all that a dying worker held, so each case gets a try of its own.
@@ -243,5 +240,5 @@ class _Dispatch:
         yield from results
 
     def _killer(self, case: Case) -> CaseResult:
-        result = blank_result(case, "error", "every worker that ran this case died, perhaps for want of memory")
+        result = blank_result(case, Status.ERROR, "every worker that ran this case died, perhaps for want of memory")
         return replace(result, repro=repro_command(case, self._options))

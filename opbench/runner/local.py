@@ -25,6 +25,7 @@ _PER_CASE = 50_000
 _PER_CHUNK = 2_000_000
 # A case this large runs alone, on threads, so that only one is in memory at a time.
 _LARGE = 32_000_000
+_TICK_SECONDS = 0.5
 
 # Forked workers inherit the job, so neither cases nor operators are pickled.
 _job: Any = None
@@ -88,7 +89,8 @@ def _start_worker(parent: int) -> None:
 
 def _run_chunk(chunk: range) -> list[Any]:
     function, cases = _job
-    with blocks.using_threads(1):
+    # The progress line is the parent's to draw.
+    with blocks.using_threads(1), blocks.watched(None):
         return [function(cases[index]) for index in chunk]
 
 
@@ -96,27 +98,27 @@ def _on_processes(
     function: Callable[[Case], Result], cases: Sequence[Case], chunks: list[range], count: int
 ) -> Generator[list[Result], None, None]:
     import multiprocessing
+    from concurrent.futures import wait
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
     global _job
     _job = function, cases
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
-    pending: deque[Any] = deque()
+    unfinished = len(chunks)
     try:
-        for chunk in chunks:
-            pending.append(pool.submit(_run_chunk, chunk))
-            if len(pending) > 8 * count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        for future in blocks.read_ahead((pool.submit(_run_chunk, chunk) for chunk in chunks), lambda: 8 * count):
+            while wait([future], _TICK_SECONDS).not_done:
+                blocks.report_progress()
+            unfinished -= 1
+            yield future.result()
     except BrokenProcessPool:
         raise OpbenchError("a worker process was killed, perhaps for want of memory; try -j 1") from None
     finally:
         _job = None
-        for worker in set(multiprocessing.active_children()) - others if pending else ():
+        for worker in set(multiprocessing.active_children()) - others if unfinished else ():
             worker.terminate()
-        pool.shutdown(cancel_futures=not pending)
+        pool.shutdown(cancel_futures=not unfinished)
 
 
 def _on_threads(cases: Sequence[Case], options: RunOptions, jobs: int) -> Iterator[CaseResult]:

@@ -20,7 +20,7 @@ from opbench.cases.select import refuse_oversized
 from opbench.cases.write import to_mapping
 from opbench.errors import OpbenchError
 from opbench.formula.declare import load_operators
-from opbench.judge.results import CaseResult
+from opbench.judge.results import CaseResult, Status
 from opbench.runner.case import RunOptions, blank_result, repro_command, run_case
 from opbench.runner.shipping import Depot, Parcel
 
@@ -86,7 +86,7 @@ class _Session:
         try:
             problems.raise_any()
         except OpbenchError as error:
-            return replace(blank_result(case, "error", str(error)), repro=repro_command(case, self._job.options))
+            return replace(blank_result(case, Status.ERROR, str(error)), repro=repro_command(case, self._job.options))
         return run_case(case, backend, self._job.options)
 
     def as_typed(self, message: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from opbench.cases.select import parse_shard
 from opbench.errors import OpbenchError, shorten, suggest
-from opbench.judge.results import STATUSES, CaseResult, OutputResult, Report
+from opbench.judge.results import CaseResult, OutputResult, Report, Status
 from opbench.runner.limits import ShardReport
 
 NEWEST_VERSION = 1
@@ -127,8 +127,8 @@ def _record_reader(record: Any) -> Reader:
         built = record(**{key: _within(key, readers[key], each) for key, each in value.items() if key in readers})
         if isinstance(built, OutputResult):
             _check_output(built)
-        if isinstance(built, CaseResult) and built.status not in STATUSES:
-            raise _Damaged(f"unknown status {shorten(built.status)}; {suggest(built.status, STATUSES)}", ".status")
+        if isinstance(built, CaseResult) and built.status not in list(Status):
+            raise _Damaged(f"unknown status {shorten(built.status)}; {suggest(built.status, Status)}", ".status")
         return built
 
     return read

@@ -45,10 +45,15 @@ class Request:
     baseline_factor: float = 2.0
     # A Dask scheduler's address, or "local".
     cluster: str | None = None
+    save_outputs: Path | None = None
 
     @property
     def shard(self) -> str | None:
         return "{}/{}".format(*parse_shard(self.selection.shard)) if self.selection.shard else None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.cluster not in (None, "local")
 
     def load(self) -> Suite:
         """The selected cases with their final tolerances, once the backend has been checked."""
@@ -65,7 +70,8 @@ class Request:
         for option, count in (("--seeds", self.seeds), ("--repeat", self.repeat)):
             words += [option, str(count)] if count > 1 else []
         repro = None if self.backend.function else tuple(words)
-        return RunOptions(self.backend, self.seeds, self.repeat, self.tolerance.shows_all, repro_arguments=repro)
+        options = RunOptions(self.backend, self.seeds, self.repeat, self.tolerance.shows_all, repro_arguments=repro)
+        return replace(options, save_outputs=self.save_outputs and self.save_outputs.absolute())
 
 
 @dataclass(frozen=True)
@@ -98,11 +104,10 @@ def _load(request: Request) -> _Loaded:
             known_ids.add(case.id)
         cases.append(request.tolerance.applied(case))
     # A remote worker has its own memory, programs and folders.
-    is_remote = request.cluster not in (None, "local")
-    if not is_remote:
+    if not request.is_remote:
         refuse_oversized(cases, problems)
         problems.raise_any()
-    if is_remote and request.backend.kind in ("exec", "dump"):
+    if request.is_remote and request.backend.kind in ("exec", "dump"):
         from opbench.backends.options import check_options
 
         check_options(request.backend, cases)
@@ -137,6 +142,14 @@ class Run:
             self._baseline = baseline.Baseline(request.baselines, request.baseline_factor)
         self._loaded = _load(request)
         self.suite = self._loaded.suite
+        if request.save_outputs is not None:
+            from opbench.runner.outputs import prepare_folder
+
+            if request.is_remote:
+                raise OpbenchError(
+                    "--save-outputs cannot go with a remote --cluster, whose workers keep the outputs"
+                )
+            prepare_folder(request.save_outputs, request.backend)
         self._results: list[CaseResult] = []
         self._warnings = list(self._loaded.stale)
         if self._baseline:
@@ -160,7 +173,8 @@ class Run:
             if 0 <= seed - case.seed < self._request.seeds
         ]
         found: dict[str, dict[int, CaseResult]] = {}
-        with closing(self._start(cases, replace(self._request.options(), seeds=1, diagnoses=False))) as results:
+        options = replace(self._request.options(), seeds=1, diagnoses=False, save_outputs=None)
+        with closing(self._start(cases, options)) as results:
             for result in results:
                 if result.outputs:
                     found.setdefault(result.id, {})[result.seed] = result

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from opbench.errors import OpbenchError
-from opbench.judge.results import STATUSES, CaseResult, Cause, OutputResult, Report
+from opbench.judge.results import CaseResult, Cause, OutputResult, Report, Status
 from opbench.report import json_report, junit, markdown
 from opbench.runner.saved import read_report
 from tests.runs import MIXED, ROOT, start
@@ -35,7 +35,7 @@ def everywhere(words):
     """A report with these words in each place that can hold a user's text."""
     keys = {"message": words, "repro": words, "warnings": (words,), "causes": (Cause(words, words),)}
     keys |= {"outputs": (replace(OUTPUT, name=words, note=words),), "not_checked": (words,)}
-    cases = [replace(result(status, status + words, **keys), op=words) for status in STATUSES]
+    cases = [replace(result(status, status + words, **keys), op=words) for status in Status]
     return Report(words, cases, warnings=(words,), violations=(words,))
 
 
@@ -109,7 +109,7 @@ def test_control_characters_are_spelled_out_in_every_format(cli, tmp_path):
 
 
 def test_junit_keeps_outcomes_apart_and_within_the_jenkins_schema():
-    report = Report("sim", [result(status, status, message="why") for status in STATUSES])
+    report = Report("sim", [result(status, status, message="why") for status in Status])
     root = ElementTree.fromstring(rendered(junit, report))
     outcomes = {case.get("name"): [child.tag for child in case] for case in root.iter("testcase")}
     assert outcomes == {

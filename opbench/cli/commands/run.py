@@ -10,7 +10,7 @@ from opbench.errors import OpbenchError
 
 COUNT = click.IntRange(1)
 FACTOR = click.FloatRange(1)
-_RUNNING = ("seeds", "repeat", "jobs", "stop_at_failure", "cluster")
+_RUNNING = ("seeds", "repeat", "jobs", "stop_at_failure", "cluster", "save_outputs")
 _GATING = ("known", "baselines", "baseline_factor", "max_skips", "strict")
 
 
@@ -23,6 +23,7 @@ _GATING = ("known", "baselines", "baseline_factor", "max_skips", "strict")
 @click.option("-x", "stop_at_failure", is_flag=True, help="Stop at the first failure.")
 @click.option("-j", "--jobs", type=COUNT, metavar="N", help="Cases at once (sim: every core; your kernel: 1).")
 @click.option("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler; local starts one.")
+@click.option("--save-outputs", type=shared.PATH, metavar="DIR", help="Write the kernel's outputs for dump:DIR.")
 @click.option("--known", type=shared.PATH, metavar="FILE.yaml", help="This backend's known failures and skips.")
 @click.option(
     "--baseline",

@@ -1,0 +1,38 @@
+"""Saving a kernel's outputs where a `dump:` backend reads them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from opbench.arrays.formats import FORMATS, Array
+from opbench.backends.base import BackendSpec
+from opbench.cases.case import Case
+from opbench.errors import CaseError, OpbenchError
+from opbench.golden.encoding import Encoding, file_bytes
+
+
+def prepare_folder(root: Path, backend: BackendSpec) -> None:
+    if backend.kind == "dump" and os.path.realpath(backend.argument) == os.path.realpath(root):
+        raise OpbenchError(f"--save-outputs {root}: the backend reads its outputs from that folder")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise OpbenchError(f"--save-outputs {root}: that is a file; name a folder") from None
+    except OSError as error:
+        raise OpbenchError(f"--save-outputs {root}: cannot write: {error.strerror}") from None
+
+
+def save_outputs(root: Path, case: Case, outputs: Mapping[str, Array]) -> None:
+    """The files of outputs that are not given go, so that none of an earlier run is taken for this one's."""
+    records = Encoding().records(case)
+    for tensor in case.op.outputs:
+        path = root / case.id / "output" / f"{tensor.name}.npy"
+        try:
+            # Never through a link, which may lead to a golden.
+            path.unlink(missing_ok=True)
+            if tensor.name in outputs:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with open(path, "wb") as stream:
+                    stream.writelines(file_bytes(outputs[tensor.name], "npy", FORMATS[records[tensor.name].file_dtype]))
+        except OSError as error:
+            raise CaseError(f"--save-outputs: cannot write {path}: {error.strerror}") from None

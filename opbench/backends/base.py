@@ -31,13 +31,13 @@ class BackendSpec:
         """One of function, sim, torch, exec, dump and python."""
         if self.function is not None:
             return "function"
-        if self.name in ("sim", "torch") or self.name.startswith(("exec:", "dump:")):
+        if self.name in ("sim", "torch") or self.name.startswith(("sim:", "exec:", "dump:")):
             return self.name.partition(":")[0]
         return "python"
 
     @property
     def argument(self) -> str:
-        """What follows exec: or dump:."""
+        """What follows sim:, exec: or dump:."""
         return self.name.partition(":")[2]
 
     @property

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opbench.arrays.formats import Array, Format, Shape
+from opbench.arrays.files import open_tensor
+from opbench.arrays.formats import Array, Format, Shape, store
+from opbench.arrays.views import Layout, View, strides_of
 from opbench.formula.operator import Operator, Slot
 from opbench.formula.precision import Precision
 from opbench.judge.rules import Tolerance
@@ -22,11 +24,23 @@ class Input:
     parameters: Mapping[str, float] = field(default_factory=dict)
     values: Array | None = None
     file: Path | None = None
-    layout: str = "contiguous"
+    layout: Layout = Layout.CONTIGUOUS
+    # These take the place of the layout's.
+    strides: Shape | None = None
+    offset: int = 0
 
     @property
     def is_derived(self) -> bool:
         return not self.dist and self.values is None and self.file is None
+
+    def view(self, shape: Shape) -> View:
+        return View(shape, strides_of(self.layout, shape) if self.strides is None else self.strides, self.offset)
+
+    def given_values(self, slot: Slot) -> Array | None:
+        """The stored tensor, if it is written in the case or in a file."""
+        if self.file is not None:
+            return open_tensor(self.file, slot.format, slot.shape).read(slot.format).reshape(slot.shape)
+        return None if self.values is None else store(self.values, slot.format).reshape(slot.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +72,7 @@ class Case:
     attributes: Mapping[str, Any]
     sizes: Mapping[str, int]
     seed: int
-    # Every input and output, with the outputs that are turned off.
+    # Every tensor, with the outputs that are turned off and without the inputs that are absent.
     slots: Mapping[str, Slot]
     inputs: Mapping[str, Input]
     # The outputs that are judged, in order, and those of them that a kernel must return.
@@ -72,6 +86,14 @@ class Case:
     skip: str | None
     xfail: str | None
     origin: Origin
+    # The kernel's own settings, which the formula never sees.
+    params: Mapping[str, Any] = field(default_factory=dict)
+    # Each key that is in the id or has several values in the case's entry, with its value as an id spells it.
+    swept: Mapping[str, str] = field(default_factory=dict)
+    # The paths of the settings that are in the id because the entry gives them as a list.
+    listed: tuple[tuple[str, ...], ...] = ()
+    # What is legal in the case, but probably not what was meant.
+    warnings: tuple[str, ...] = ()
 
     @property
     def machine(self) -> Machine:
@@ -86,8 +108,8 @@ class Case:
 def value_text(value: Any) -> str:
     """A setting's value as it appears in an id."""
     if isinstance(value, bool):
-        return str(value).lower()
+        return "null" if value is None else str(value).lower()
     if isinstance(value, float):
         digits, _, exponent = repr(value + 0.0).partition("e")
         return digits.removesuffix(".0") + (f"e{int(exponent)}" if exponent else "")
-    return str(value)
+    return "null" if value is None else str(value)

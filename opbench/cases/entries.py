@@ -1,24 +1,20 @@
 """One entry of a case file, merged with its defaults and checked against its operator."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from pathlib import Path as FilePath
 from typing import Any
 
 from opbench import ops
-from opbench.arrays.generate import DISTRIBUTIONS
 from opbench.cases import fields
-from opbench.cases.case import Input, Origin
-from opbench.cases.kinds import bare, choice
+from opbench.cases.case import Origin
+from opbench.cases.kinds import Listed, bare, choice
 from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, Path, Setting, read_value, unknown_key
 from opbench.cases.nodes import Node, Place, Problems
 from opbench.errors import shorten, suggest
-from opbench.formula.operator import Operator
+from opbench.formula.operator import Operator, Tensor
 from opbench.judge.rules import Tolerance
-
-_NORMAL = Input("normal", {key: value for key, value in DISTRIBUTIONS["normal"].items() if value is not None})
-_DERIVED = Input()
 
 
 def find_operator(name: str, user_ops: Mapping[str, Operator]) -> Operator | None:
@@ -43,23 +39,27 @@ def _unknown_case_key(typed: str, op: Operator) -> str:
     return unknown_key(typed, f" for {op.name}", known)
 
 
-def _unknown_parameter(key: str, source: str) -> str:
-    if source not in DISTRIBUTIONS:
-        return f"'{key}' is for a dist, and cannot go with {source}"
-    owners = " or ".join(dist for dist, parameters in DISTRIBUTIONS.items() if key in parameters)
-    return f"{source} has no parameter '{key}', only {', '.join(DISTRIBUTIONS[source])}; '{key}' is for dist: {owners}"
-
-
 def misfit(op: Operator, path: Path, setting: Setting) -> str | None:
     """Why this operator has no use for a setting, if so."""
     if path[0] == ATTRIBUTE and fields.attribute_name(op, path[1]) is None:
         if path[1] == "cases":
             return "cases: belongs at the top level of a file only"
+        if path[1].lower() == "params":
+            return "params: expected a mapping such as {block: 128}"
         return _unknown_case_key(path[1], op)
     if path[0] in ("inputs", "outputs"):
         names = [tensor.name for tensor in getattr(op, path[0])]
         if path[1] not in names:
             return f"{op.name} has no {path[0][:-1]} {shorten(path[1])}; {suggest(path[1], names)}"
+    if path[0] == "inputs":
+        tensor = next(each for each in op.inputs if each.name == path[1])
+        if len(path) == 2 and setting.value is False and not tensor.optional:
+            return f"inputs.{tensor.name}: {op.name} needs this input, so it cannot be false"
+    if path[0] == "params":
+        if not path[1].isidentifier():
+            return f"params: {shorten(path[1])} cannot name a parameter; use letters, digits and _"
+        if path[1] in ("dtype", "shape", *(each.name for each in (*op.tensors, *op.attributes))):
+            return f"params: {shorten(path[1])} is already a key or a tensor of {op.name}; give it another name"
     if path[0] == "sizes":
         axes = op.size_names
         if not axes:
@@ -83,7 +83,9 @@ class Entry:
     problems: Problems
     attributes: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     sim: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    inputs: dict[str, Input] = field(default_factory=dict)
+    # The inputs that are present.
+    inputs: tuple[Tensor, ...] = ()
+    warnings: tuple[str, ...] = ()
     tolerances: dict[str, Tolerance] = field(default_factory=dict)
 
     def get(self, *path: str, default: Any = None) -> Any:
@@ -103,8 +105,10 @@ class Entry:
         return self._children.get(path) or {}
 
     def place(self, *path: str) -> Place:
-        setting = self.layer.get(path)
-        return Place(self.origin.source, self.origin.line) if setting is None else setting.place
+        """That of the setting, or of the nearest one above it."""
+        while path and path not in self.layer:
+            path = path[:-1]
+        return self.layer[path].place if path else Place(self.origin.source, self.origin.line)
 
     def report(self, path: Path, message: str) -> None:
         self.problems.add(self.place(*path), message)
@@ -119,10 +123,11 @@ class Entry:
         self.sim = {key: values for key, values in self.under("sim").items() if key != "xfail"}
         if "algorithm" in self.sim:
             self.sim["algorithm"] = tuple(choice(self.op.algorithms).read(Node(each)) for each in self.sim["algorithm"])
-        self.inputs = {tensor.name: self._input(tensor.name, tensor.derive is not None) for tensor in self.op.inputs}
+        self._resolve_inputs()
+        names = [tensor.name for tensor in self.op.inputs]
         for name in self.get("may_overwrite", default=()):
-            if name not in self.inputs:
-                message = f"may_overwrite: {self.op.name} has no input {shorten(name)}; {suggest(name, self.inputs)}"
+            if name not in names:
+                message = f"may_overwrite: {self.op.name} has no input {shorten(name)}; {suggest(name, names)}"
                 self.report(("may_overwrite",), message)
         shared = self._tolerance((), Tolerance())
         for tensor in self.op.outputs:
@@ -143,43 +148,26 @@ class Entry:
             given[attribute.name] = (attribute.default,) if values is INVALID else values
         self.attributes = {each.name: given.get(each.name, (each.default,)) for each in self.op.attributes}
 
-    def _input(self, name: str, can_derive: bool) -> Input:
-        path = ("inputs", name)
-        if path not in self.layer:
-            return _DERIVED if can_derive else _NORMAL
-        given = self.under(*path)
-        layout = given.get("layout", "contiguous")
-        parameters = {key: value for key, value in given.items() if key in fields.PARAMETERS}
-        if any((*path, source) in self.layer and source not in given for source in fields.SOURCES):
-            return Input("normal", layout=layout)
-        source = next((key for key in ("values", "file") if key in given), given.get("dist", "normal"))
-        defaults = DISTRIBUTIONS.get(source, {})
-        for key in parameters:
-            if key not in defaults:
-                self.report((*path, key), f"inputs.{name}: {_unknown_parameter(key, source)}")
-        if "values" in given:
-            return Input(values=given["values"], layout=layout)
-        if "file" in given:
-            # Relative to the case file, or to the working folder when it came from --set or from Python.
-            place = self.place(*path, "file")
-            folder = FilePath(place.source).parent if place.line else FilePath()
-            return Input(file=folder / given["file"].replace("\\", "/"), layout=layout)
-        if can_derive and not parameters and "dist" not in given:
-            return Input(layout=layout)
-        whole = {key: parameters.get(key, default) for key, default in defaults.items()}
-        self._check_parameters(path, source, whole)
-        return Input(source, {key: value for key, value in whole.items() if value is not None}, layout=layout)
+    def _resolve_inputs(self) -> None:
+        for tensor in self.op.inputs:
+            path = ("inputs", tensor.name)
+            is_present = not tensor.optional or tensor.present_by_default or bool(self.under(*path))
+            if path in self.layer and self.layer[path].value is not None:
+                is_present = self.layer[path].value is not False
+            elif path in self.layer and tensor.optional:
+                other = "false to leave it out" if is_present else "true to give it"
+                self.warnings += (f"inputs.{tensor.name} is null, which changes nothing; write {other}",)
+            self.inputs += (tensor,) * is_present
 
-    def _check_parameters(self, path: Path, dist: str, parameters: dict[str, Any]) -> None:
-        prefix, low, high = f"inputs.{path[1]}: {dist}", parameters.get("low"), parameters.get("high")
-        if missing := [key for key, value in parameters.items() if value is None and (*path, key) not in self.layer]:
-            self.report((*path, "dist"), f"{prefix} needs {' and '.join(missing)}")
-        elif low is None or high is None:
-            return
-        elif dist != "linspace" and low > high:
-            self.report((*path, "low"), f"{prefix} needs low <= high, found {low:g} and {high:g}")
-        elif dist == "integers" and not (low.is_integer() and high.is_integer()):
-            self.report((*path, "low"), f"{prefix} needs whole numbers for low and high")
+    def variants(self) -> Iterator[tuple["Entry", dict[Path, Any]]]:
+        """For each combination of the `Listed` settings, the entry that has those values, and the values."""
+        absent = [("inputs", tensor.name) for tensor in self.op.inputs if tensor not in self.inputs]
+        settings = {path: setting for path, setting in self.layer.items() if isinstance(setting.value, Listed)}
+        lists = {path: setting.value for path, setting in settings.items() if path[:2] not in absent}
+        for values in itertools.product(*lists.values()):
+            chosen = dict(zip(lists, values, strict=True))
+            single = {path: Setting(value, settings[path].place) for path, value in chosen.items()}
+            yield replace(self, layer=self.layer | single) if chosen else self, chosen
 
     def _tolerance(self, path: Path, inherited: Tolerance) -> Tolerance:
         stated = {key: (*path, key) in self.layer for key in fields.TOLERANCE}

@@ -4,18 +4,21 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from opbench.arrays.files import open_tensor, same_elements, shape_text
+from opbench.arrays.files import shape_text
 from opbench.arrays.formats import TENSOR_FORMATS, Format, Shape
+from opbench.arrays.generate import inexact_integers
 from opbench.cases import fields
-from opbench.cases.case import Case, Sim, value_text
+from opbench.cases.case import Case, Input, Sim, value_text
 from opbench.cases.entries import Entry
 from opbench.cases.layers import ATTRIBUTE
-from opbench.errors import OpbenchError, shorten
-from opbench.formula.operator import Operator, ShapeError, Slot
+from opbench.cases.random_shapes import RandomShapes
+from opbench.cases.sources import resolve_input, stated_source
+from opbench.errors import shorten
+from opbench.formula.operator import Attributes, Operator, ShapeError, Shapes, Slot
 from opbench.formula.precision import Precision
 from opbench.sim.chips import CHIPS, Settings
 
@@ -32,13 +35,13 @@ def _combinations(lists: Mapping[str, tuple[Any, ...]]) -> list[dict[str, Any]]:
 
 
 @lru_cache(maxsize=256)
-def _sim(op: Operator, given_items: _Items, promised_items: _Items, xfail: str | None) -> Sim:
+def _sim(op: Operator, dtype: Format, given_items: _Items, promised_items: _Items, xfail: str | None) -> Sim:
     given, promised = dict(given_items), dict(promised_items)
     default_chip = next(iter(op.chips or CHIPS))
     chip = CHIPS[given.get("chip", default_chip)]
     inherited = {**promised, **({"overflow": "saturate"} if chip.always_saturates else {})}
     overrides = {key: value for key, value in given.items() if key in fields.PRECISION}
-    precision = Precision.stated({**inherited, **overrides})
+    precision = Precision.stated({**inherited, **overrides}, dtype)
     defaults: dict[str, Any] = {
         "algorithm": next(iter(op.algorithms), ""),
         "tmp_bytes": None,
@@ -51,7 +54,7 @@ def _sim(op: Operator, given_items: _Items, promised_items: _Items, xfail: str |
     def is_default(key: str) -> bool:
         if key in overrides:
             without = {"overflow": "inf", **inherited, **{k: v for k, v in overrides.items() if k != key}}
-            return Precision.stated(without) == Precision.stated({**without, key: given[key]})
+            return Precision.stated(without, dtype) == Precision.stated({**without, key: given[key]}, dtype)
         return given[key] in (None, defaults.get(key))
 
     stated = {key: value for key, value in given.items() if not is_default(key)}
@@ -83,33 +86,67 @@ def _slot(shape: Shape, dtype: str) -> Slot:
     return Slot(shape, TENSOR_FORMATS[dtype])
 
 
-def _slots(entry: Entry, shapes: Mapping[str, Shape], dtype: Format) -> dict[str, Slot]:
-    slots = {}
-    for role, tensors in (("inputs", entry.op.inputs), ("outputs", entry.op.outputs)):
+def _slots(entry: Entry, shapes: Shapes, dtype: Format, attributes: Attributes) -> dict[str, Slot] | None:
+    """None, once reported, if the operator cannot take the shapes that the case chose for its inputs."""
+    slots, chosen = {}, []
+    for role, tensors in (("inputs", entry.inputs), ("outputs", entry.op.outputs)):
         for tensor in tensors:
-            own = entry.under(role, tensor.name).get("dtype")
-            slots[tensor.name] = _slot(shapes[tensor.name], own or dtype.name)
-    for name, source in entry.inputs.items():
-        path, shape = ("inputs", name), shapes[name]
-        if source.values is not None and not same_elements(source.values.shape, shape):
-            found = shape_text(source.values.shape)
-            entry.report((*path, "values"), f"inputs.{name} has shape {shape_text(shape)}, but its values are {found}")
-        if source.dist == "impulse" and not -len(shape) <= source.parameters["axis"] < len(shape):
-            entry.report(
-                (*path, "axis"), f"inputs.{name}: shape {shape_text(shape)} has no axis {source.parameters['axis']}"
-            )
-        if source.file is not None:
-            try:
-                open_tensor(source.file, slots[name].format, shape)
-            except OpbenchError as error:
-                entry.report((*path, "file"), f"inputs.{name}: {error}")
+            given = entry.under(role, tensor.name)
+            shape = given["shape"] if "shape" in given else shapes[tensor.name]
+            slots[tensor.name] = _slot(shape, given.get("dtype") or tensor.dtype or dtype.name)
+            chosen += [tensor.name] * (shape != shapes.get(tensor.name))
+    try:
+        if entry.op.inputs[0].name in chosen:
+            raise ShapeError("the first input has the case's own shape, so state it there")
+        if chosen:
+            entry.op.check_shapes(slots, attributes)
+    except ShapeError as error:
+        # An error about one input starts with its name.
+        blamed = next((name for name in chosen if str(error).split()[:1] == [name]), chosen[0])
+        entry.report(("inputs", blamed, "shape"), f"inputs.{blamed}.shape {shape_text(slots[blamed].shape)}: {error}")
+        return None
     return slots
 
 
-def _case_id(entry: Entry, name: str, dtype: str, shape: Shape, differing: list[tuple[str, Any]]) -> str:
-    parts = [name, dtype, "x".join(map(str, shape))]
-    for key, value in sorted(differing, key=lambda item: item[0]):
-        text = value_text(value)
+def _fits(entry: Entry, attributes: Attributes, shape: Shape) -> bool:
+    try:
+        entry.op.shapes(entry.op, shape, attributes, entry.under("sizes"))
+    except ShapeError:
+        return False
+    return True
+
+
+def _drawn(entry: Entry, wanted: RandomShapes, attributes: Attributes) -> list[Shape]:
+    shapes = wanted.drawn(partial(_fits, entry, attributes))
+    if shapes and len(shapes) < wanted.count:
+        found = f"only {len(shapes)} shapes that {entry.op.name} takes were found between min and max"
+        entry.report(("shape",), f"shape: random is {wanted.count}, but {found}")
+    # If the operator takes none, its own error says why.
+    return shapes or [wanted.most]
+
+
+def _shaped(entry: Entry) -> Iterator[tuple[Shape, Attributes, Shapes]]:
+    """Each shape with each combination of attributes, and the shapes of all tensors that follow from them."""
+    op, stated = entry.op, entry.get("shape", default=())
+    seen: set[tuple[Shape, int]] = set()
+    for wanted, (number, attributes) in itertools.product(stated, enumerate(_combinations(entry.attributes))):
+        is_random = isinstance(wanted, RandomShapes)
+        for shape in _drawn(entry, wanted, attributes) if is_random else [wanted]:
+            if is_random and (shape in stated or (shape, number) in seen):
+                continue
+            seen.add((shape, number))
+            try:
+                yield shape, attributes, op.shapes(op, shape, attributes, entry.under("sizes"))
+            except ShapeError as error:
+                # An error about an attribute starts with its name.
+                first_word = str(error).split()[0]
+                blamed = [key for key in entry.under(ATTRIBUTE) if fields.attribute_name(op, key) == first_word]
+                entry.report((ATTRIBUTE, blamed[0]) if blamed else ("shape",), f"shape {shape_text(shape)}: {error}")
+
+
+def _case_id(entry: Entry, name: str, dtype: str, shape: Shape, differing: list[tuple[str, str]]) -> str:
+    parts = [name, dtype, "x".join(map(str, shape)) or "scalar"]
+    for key, text in sorted(differing, key=lambda item: item[0]):
         if not _SAFE_VALUE.fullmatch(text):
             entry.report((), f"{key}: {shorten(text)} would not be safe in an id; use letters, digits and _ . + -")
         parts.append(f"{key}={text}")
@@ -119,21 +156,46 @@ def _case_id(entry: Entry, name: str, dtype: str, shape: Shape, differing: list[
     return f"{entry.op.name}/{tail}"
 
 
+def _listed_keys(entry: Entry, chosen: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    """A listed setting is known without its section, unless another key has that name."""
+    short = [".".join(path[1:]) for path in chosen]
+    taken = [*short, *entry.sim, *entry.attributes, "seed"]
+    keys = (key if taken.count(key) == 1 else ".".join(path) for key, path in zip(short, chosen, strict=True))
+    return dict(zip(keys, chosen.values(), strict=True))
+
+
+def _texts(*settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(key, value_text(value)) for each in settings for key, value in each.items()]
+
+
+def _rounded_integers(inputs: Mapping[str, Input], slots: Mapping[str, Slot]) -> Iterator[str]:
+    for name, source in inputs.items():
+        if warning := inexact_integers(source.dist, source.parameters, slots[name].format):
+            yield f"inputs.{name}: {warning}"
+
+
 def expand(entry: Entry) -> Iterator[Case]:
-    op, name, sizes, promised = entry.op, _name(entry), entry.under("sizes"), entry.under("precision")
-    sims = [
-        _sim(op, tuple(given.items()), tuple(promised.items()), entry.get("sim", "xfail"))
-        for given in _combinations(entry.sim)
-    ]
-    listed = entry.under("outputs")
+    name = _name(entry)
+    # A source that needs no shape to be understood is checked even if no shape is valid.
+    for tensor in entry.inputs:
+        if entry.under("inputs", tensor.name).keys() & fields.SOURCES:
+            stated_source(entry, tensor.name, Input())
+    for variant, chosen in entry.variants():
+        yield from _cases(variant, name, chosen)
+
+
+def _cases(entry: Entry, name: str, chosen: Mapping[tuple[str, ...], Any]) -> Iterator[Case]:
+    op, promised, seeds = entry.op, entry.under("precision"), entry.get("seed", default=(0,))
+    outputs, listed, sims = entry.under("outputs"), _listed_keys(entry, chosen), _combinations(entry.sim)
+    varying = [key for key, values in {**entry.attributes, **entry.sim, "seed": seeds}.items() if len(values) > 1]
     shared: dict[str, Any] = {
         "name": name,
         "op": op,
-        "sizes": sizes,
-        "inputs": entry.inputs,
+        "sizes": entry.under("sizes"),
+        "params": entry.under("params"),
+        "listed": tuple(chosen),
         "tolerances": entry.tolerances,
-        "required": frozenset(t.name for t in op.outputs if listed.get(t.name, not t.optional)),
-        "precision": Precision.stated(promised),
+        "required": frozenset(t.name for t in op.outputs if outputs.get(t.name, not t.optional)),
         "stated_precision": promised,
         "may_overwrite": entry.get("may_overwrite", default=()),
         "tags": entry.get("tags", default=()),
@@ -141,29 +203,31 @@ def expand(entry: Entry) -> Iterator[Case]:
         "xfail": entry.get("xfail"),
         "origin": entry.origin,
     }
-    for shape, attributes in itertools.product(entry.get("shape", default=()), _combinations(entry.attributes)):
-        try:
-            shapes = op.shapes(op, shape, attributes, sizes)
-        except ShapeError as error:
-            # An error about an attribute starts with its name.
-            blamed = [key for key in entry.under(ATTRIBUTE) if fields.attribute_name(op, key) == str(error).split()[0]]
-            entry.report((ATTRIBUTE, blamed[0]) if blamed else ("shape",), f"shape {shape_text(shape)}: {error}")
-            continue
-        changed = [
-            (each.name, attributes[each.name]) for each in op.attributes if attributes[each.name] != each.default
-        ]
-        for dtype in map(TENSOR_FORMATS.__getitem__, entry.get("dtype", default=())):
-            slots = _slots(entry, shapes, dtype)
-            for sim, seed in itertools.product(sims, entry.get("seed", default=(0,))):
-                differing = [*changed, *sim.stated.items(), *([("seed", seed)] if seed else [])]
-                identifier = _case_id(entry, name, dtype.name, shape, differing)
+    dtypes = [TENSOR_FORMATS[each] for each in entry.get("dtype", default=())]
+    precisions = {dtype: Precision.stated(promised, dtype) for dtype in dtypes}
+    for shape, attributes, shapes in _shaped(entry):
+        changed = {each.name: attributes[each.name] for each in op.attributes if attributes[each.name] != each.default}
+        for dtype in dtypes:
+            if (slots := _slots(entry, shapes, dtype, attributes)) is None:
+                continue
+            own_shapes = {each: slot.shape for each, slot in slots.items()}
+            inputs = {t.name: resolve_input(entry, t, slots[t.name], own_shapes, attributes) for t in entry.inputs}
+            warnings = (*entry.warnings, *_rounded_integers(inputs, slots))
+            for given, seed in itertools.product(sims, seeds):
+                sim = _sim(op, dtype, tuple(given.items()), tuple(promised.items()), entry.get("sim", "xfail"))
+                in_id = _texts(changed, sim.stated, listed, {"seed": seed} if seed else {})
+                values = {**attributes, **given, "seed": seed}
                 yield Case(
-                    identifier,
+                    _case_id(entry, name, dtype.name, shape, in_id),
                     shape=shape,
                     dtype=dtype,
                     attributes=attributes,
                     seed=seed,
                     slots=slots,
+                    inputs=inputs,
+                    precision=precisions[dtype],
                     sim=sim,
+                    swept=dict(_texts({key: values[key] for key in varying}) + in_id),
+                    warnings=warnings,
                     **shared,
                 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from opbench.arrays.generate import DISTRIBUTIONS
+from opbench.arrays.views import Layout
 from opbench.cases import kinds
 from opbench.cases.kinds import (
     DTYPE,
@@ -14,13 +15,17 @@ from opbench.cases.kinds import (
     TEXT,
     Kind,
     choice,
+    dtype_among,
     integer,
+    listable,
     number,
     or_nothing,
     several,
 )
 from opbench.cases.nodes import Node
+from opbench.cases.random_shapes import CASE_SHAPES
 from opbench.formula.operator import Attribute, Operator
+from opbench.formula.precision import ACCUMULATE_FORMATS, COMPUTE_FORMATS, MODES
 from opbench.judge.standards import TOLERANCE_NAMES
 from opbench.sim.chips import CHIPS
 from opbench.sim.faults import FAULTS
@@ -65,15 +70,18 @@ TOLERANCE = {
     "atol": Field(number(0), "Give it with rtol"),
     "mismatch_ratio": Field(number(0, 1), "The share of elements that may fail"),
 }
+_MODE_DOCS = {
+    "rounding": "How narrowing casts round",
+    "overflow": "What a result too large for its dtype becomes",
+    "statistics": "The dtype of statistics saved between kernels",
+    "intermediates": "Whether elementwise results may pass through the case's dtype",
+    "matmul": "How a product's operands may be rounded",
+    "functions": "Whether tanh, rsqrt and reciprocal may be approximate",
+}
 PRECISION = {
-    "compute": Field(DTYPE, "The dtype of elementwise arithmetic"),
-    "accumulate": Field(DTYPE, "The dtype of running sums; defaults to compute"),
-    "rounding": Field(choice(("nearest", "truncate")), "How narrowing casts round"),
-    "overflow": Field(choice(("inf", "saturate")), "What a result too large for its dtype becomes"),
-    "intermediates": Field(choice(("compute", "storage")), "Whether elementwise results may pass through the dtype"),
-    "matmul": Field(choice(("storage", "compute", "tf32", "tf32-nearest")), "How a product's operands may be rounded"),
-    "functions": Field(choice(("accurate", "fast")), "Whether tanh, rsqrt and reciprocal may be approximate"),
-    "statistics": Field(choice(("compute", "storage")), "The dtype of statistics saved between kernels"),
+    "compute": Field(dtype_among(COMPUTE_FORMATS), "The dtype of elementwise arithmetic"),
+    "accumulate": Field(dtype_among(ACCUMULATE_FORMATS), "The dtype of running sums; defaults to compute"),
+    **{key: Field(choice([each.value for each in mode]), _MODE_DOCS[key]) for key, mode in MODES.items()},
 }
 SIM = {
     "chip": Field(several(choice(CHIPS, {name.removeprefix("ascend"): name for name in CHIPS})), "The chip"),
@@ -90,9 +98,9 @@ SOURCES = ("dist", "values", "file")
 PARAMETERS = {
     "mean": Field(number(), "normal, outliers, special"),
     "std": Field(number(0), "normal, outliers, special"),
-    "low": Field(number(), "uniform, integers, linspace"),
-    "high": Field(number(), "uniform, integers (inclusive), linspace"),
-    "value": Field(number(finite=False), "constant, impulse"),
+    "low": Field(number(exact=True), "uniform, integers, linspace"),
+    "high": Field(number(exact=True), "uniform, integers (inclusive), linspace"),
+    "value": Field(number(finite=False, exact=True), "constant, impulse"),
     "rate": Field(number(0, 1), "outliers, special: the share of elements"),
     "scale": Field(number(), "outliers: what they are multiplied by"),
     "every": Field(integer(1), "impulse: the period"),
@@ -102,23 +110,33 @@ INPUT = {
     "dist": Field(choice(DISTRIBUTIONS), "The distribution; default normal"),
     **PARAMETERS,
     "values": Field(kinds.VALUES, "The elements, flat or nested"),
-    "file": Field(TEXT, "A .npy or .bin file, relative to the case file"),
+    "file": Field(TEXT, "A tensor file, or FILE:NAME for one of several, relative to the case file"),
     "dtype": Field(DTYPE, "Defaults to the case's"),
-    "layout": Field(choice(("contiguous", "padded", "transposed")), "The strides that a Python kernel sees"),
+    "shape": Field(kinds.SHAPE, "For an input that broadcasts or has blocks"),
+    "layout": Field(listable(choice([each.value for each in Layout])), "The strides that a Python kernel sees"),
+    "strides": Field(kinds.STRIDES, "In elements, in place of a layout; 0 repeats values"),
+    "offset": Field(integer(0), "How many elements into its memory the tensor starts"),
 }
+# Sets of keys of which a mapping takes one.
+EXCLUSIVE = (SOURCES, ("layout", "strides"), ("tolerance", "rtol"), ("tolerance", "atol"))
+ONE_INPUT = Section(INPUT, "One source, a dtype, a shape and strides; false leaves an optional input out")
 OUTPUT = Section({"dtype": INPUT["dtype"], **TOLERANCE}, "Listing an optional output requires it; false turns it off")
 CASE = Section(
     {
         "op": Field(TEXT, "The operator"),
         "name": Field(TEXT, "Part of the id; defaults to the file's stem"),
-        "shape": Field(kinds.SHAPES, "The shape of the operator's first input, or a list of shapes"),
+        "shape": Field(CASE_SHAPES, "The shape of the operator's first input, a list of shapes, or random ones"),
         "dtype": Field(several(DTYPE), "The dtype of every tensor that states no other"),
         "seed": Field(several(integer(0)), "Default 0"),
-        "sizes": Named(Field(integer(1), "An axis length"), "Sizes that shape does not fix"),
-        "inputs": Named(Section(INPUT, "One source, and optionally a dtype and a layout"), "Inputs by name"),
+        "sizes": Named(Field(listable(integer(0)), "An axis length"), "Sizes that shape does not fix"),
+        "params": Named(Field(listable(kinds.PLAIN), "A setting"), "The kernel's own settings, such as a block size"),
+        "inputs": Named(ONE_INPUT, "Inputs by name"),
         "outputs": Named(OUTPUT, "Outputs by name"),
         **TOLERANCE,
-        "precision": Section(PRECISION, "What the kernel promises; auto judges by it"),
+        "precision": Section(
+            {key: Field(listable(each.kind), each.doc) for key, each in PRECISION.items()},
+            "What the kernel promises; auto judges by it",
+        ),
         "sim": Section(SIM, "Simulator settings; other backends ignore them"),
         "may_overwrite": Field(NAMES, "Inputs that the kernel may change or return as outputs"),
         "tags": Field(NAMES, "Labels for --tag; they accumulate"),
@@ -141,7 +159,7 @@ def home_of(key: str) -> str | None:
     homes: dict[str, Container[str]] = {
         "precision": PRECISION,
         "sim": SIM,
-        "inputs.NAME": INPUT.keys() - ATTRIBUTE_SPELLINGS.keys(),
+        "inputs.NAME": INPUT.keys() - ATTRIBUTE_SPELLINGS.keys() - {"shape"},
     }
     return next((home for home, keys in homes.items() if key in keys), None)
 
@@ -157,14 +175,14 @@ def attribute_kind(attribute: Attribute) -> Kind:
     if isinstance(attribute.default, str):
         return several(TEXT)
     real = number(attribute.minimum)
-    if isinstance(attribute.default, float):
-        return several(real)
-    if attribute.whole:
-        return several(integer())
 
     def whole_if_possible(node: Node) -> float:
         # A default such as `scale=1` does not mean that the user's attribute must be whole.
-        value = real.read(node)
+        value: float = real.read(node)
         return int(value) if value.is_integer() else value
 
-    return several(Kind(whole_if_possible, real.schema))
+    if attribute.whole:
+        kind = integer(None if attribute.minimum is None else int(attribute.minimum))
+    else:
+        kind = real if isinstance(attribute.default, float) else Kind(whole_if_possible, real.schema)
+    return several(or_nothing(kind) if attribute.default is None else kind)

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opbench.arrays.files import open_tensor
-from opbench.arrays.formats import Array, store
+import numpy as np
+
+from opbench.arrays.formats import Array
 from opbench.arrays.generate import generate
 from opbench.cases.case import Case
 from opbench.formula import reference
@@ -16,13 +17,14 @@ def make_problem(case: Case) -> Problem:
     """The case with its inputs, which are read-only: no kernel can change what the reference sees."""
     inputs: dict[str, Array] = {}
     for name, source in case.inputs.items():
-        shape, fmt = case.slots[name].shape, case.slots[name].format
-        if source.values is not None:
-            inputs[name] = store(source.values, fmt).reshape(shape)
-        elif source.file is not None:
-            inputs[name] = open_tensor(source.file, fmt, shape).read(fmt).reshape(shape)
+        slot = case.slots[name]
+        if (values := source.given_values(slot)) is not None:
+            inputs[name] = values
         elif source.dist:
-            inputs[name] = generate(source.dist, source.parameters, shape, fmt, case.seed, name)
+            # A stride of 0 repeats values.
+            shape = source.view(slot.shape).unrepeated.shape
+            values = generate(source.dist, source.parameters, shape, slot.format, case.seed, name)
+            inputs[name] = values if shape == slot.shape else np.broadcast_to(values, slot.shape).copy()
     problem = Problem(case.op, case.attributes, case.dtype, case.precision, case.slots, inputs)
     inputs |= reference.derived_inputs(problem, case.inputs.keys() - inputs.keys())
     for tensor in inputs.values():
@@ -36,10 +38,16 @@ def inputs_hash(case: Case, inputs: Mapping[str, Array]) -> str:
     for name, source in case.inputs.items():
         digest.update(repr((name, case.slots[name].format.name, case.slots[name].shape)).encode())
         if source.dist:
-            parameters = sorted((key, float(value)) for key, value in source.parameters.items())
+            is_exact = case.slots[name].format.is_integer
+            parameters = sorted((key, value if is_exact else float(value)) for key, value in source.parameters.items())
             digest.update(repr((source.dist, parameters, case.seed)).encode())
+            digest.update(bytes(source.view(case.slots[name].shape).repeated_axes))
         elif source.is_derived:
             digest.update(repr(sorted(item for item in case.attributes.items() if item[0] != "epsilon")).encode())
         else:
-            digest.update(inputs[name].astype(inputs[name].dtype.newbyteorder("<"), copy=False).data)
+            digest.update(_little_endian(inputs[name]).data)
     return digest.hexdigest()[:32]
+
+
+def _little_endian(stored: Array) -> Array:
+    return stored.reshape(-1).view(f"u{stored.itemsize}").astype(f"<u{stored.itemsize}", copy=False)

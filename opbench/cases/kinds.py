@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opbench.arrays.files import MAX_RANK
-from opbench.arrays.formats import TENSOR_FORMATS, Array, Shape
+from opbench.arrays.formats import LIBRARY_PREFIX, SPELLINGS, TENSOR_FORMATS, Array, Shape
 from opbench.cases.nodes import MAX_PROBLEMS, Node
 from opbench.errors import shorten, suggest
 
@@ -21,13 +21,10 @@ _IS_INTEGER = re.compile(r"[-+]?\d[\d_]{0,39}").fullmatch
 _SHAPE_SEPARATOR = re.compile(r"[xX\u00d7*,\uff0c]|(?<=\d) +(?=\d)")
 _TIMES, _COMMA = re.compile(r"\d *[xX\u00d7*]").search, re.compile(r"[,\uff0c]|\d +\d").search
 # In a list, 4*1024 would be one size to some people and a shape to others, so it is neither.
-_WHOLE_SHAPE = re.compile(r"\d *[xX\u00d7,\uff0c)]")
+_WHOLE_SHAPE = re.compile(r"\(\)|\d *[xX\u00d7,\uff0c)]")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-DTYPE_SPELLINGS = {
-    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
-    **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
-    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
-}
+# Where a reason is expected, these say that there is none.
+_NO_REASON = re.compile(r"|false|no|off|n|f|none|null|[-+]?0+(\.0*)?", re.IGNORECASE).fullmatch
 
 
 class Invalid(Exception):
@@ -39,7 +36,7 @@ class Invalid(Exception):
         self.found = [(node.line, message)]
 
 
-def _read_each(read: Callable[[Node], Any], items: list[Node]) -> tuple[Any, ...]:
+def read_each(read: Callable[[Node], Any], items: list[Node]) -> tuple[Any, ...]:
     values, errors = [], []
     for item in items:
         try:
@@ -75,6 +72,13 @@ def _float(node: Node) -> float:
     raise Invalid(node, f"expected a number, found {node.describe()}")
 
 
+def _exact(node: Node) -> float:
+    """A float, or an int if a float might not hold it."""
+    value = _float(node)
+    text = _text(node).replace("\u2212", "-")
+    return int(text.replace("_", "")) if abs(value) >= 2**53 and _IS_INTEGER(text) else value
+
+
 def _within(node: Node, value: float, low: float | None, high: float | None) -> None:
     if low is not None and value < low:
         raise Invalid(node, f"must be at least {low:g}, found {node.describe()}")
@@ -86,9 +90,9 @@ def _limits(low: float | None, high: float | None) -> dict[str, float]:
     return {key: value for key, value in (("minimum", low), ("maximum", high)) if value is not None}
 
 
-def number(low: float | None = None, high: float | None = None, *, finite: bool = True) -> Kind:
+def number(low: float | None = None, high: float | None = None, *, finite: bool = True, exact: bool = False) -> Kind:
     def read(node: Node) -> float:
-        value = _float(node)
+        value = _exact(node) if exact else _float(node)
         if finite and not math.isfinite(value):
             raise Invalid(node, f"must be finite, found {node.describe()}")
         _within(node, value, low, high)
@@ -114,6 +118,10 @@ def integer(low: int | None = None) -> Kind:
     return Kind(read, {"type": "integer", **_limits(low, None)})
 
 
+def is_flag(node: Node) -> bool:
+    return isinstance(node.value, str) and node.value.strip().lower() in _FLAGS
+
+
 def _flag(node: Node) -> bool:
     text = _text(node, "true or false").lower()
     if text not in _FLAGS:
@@ -137,6 +145,10 @@ def choice(choices: Collection[str], spellings: Mapping[str, str] | None = None,
     return Kind(read, {"enum": [*choices, *(spellings or ())]})
 
 
+def dtype_among(names: Collection[str]) -> Kind:
+    return choice(names, {typed: name for typed, name in SPELLINGS.items() if name in names}, LIBRARY_PREFIX)
+
+
 def _meant(key: str, known: Mapping[str, str], text: str) -> str:
     """The choice that a slip in any of its spellings was aiming at, as bf61 is at bfloat16."""
     import difflib
@@ -153,7 +165,17 @@ def _reason(node: Node) -> str | None:
     if node.value is None:
         return None
     text = _text(node, "a reason")
-    return {True: "no reason given", False: None}[_FLAGS[text.lower()]] if text.lower() in _FLAGS else text or None
+    return None if _NO_REASON(text) else "no reason given" if text.lower() in _FLAGS else text
+
+
+def _plain(node: Node) -> bool | float | str:
+    """A value whose type only its spelling tells."""
+    text = _text(node, "a number, true, false or a word")
+    if _IS_INTEGER(text):
+        return int(text.replace("_", ""))
+    if _IS_NUMBER(text):
+        return float(number().read(node))
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _names(node: Node) -> tuple[str, ...]:
@@ -166,21 +188,23 @@ def _names(node: Node) -> tuple[str, ...]:
 
 def _dimension(node: Node) -> int:
     try:
-        return _DIMENSION.read(node)
+        return int(_DIMENSION.read(node))
     except Invalid:
-        raise Invalid(node, f"a dimension must be a whole number of at least 1, found {node.describe()}") from None
+        raise Invalid(node, f"a dimension must be a whole number of at least 0, found {node.describe()}") from None
 
 
-def _one_shape(node: Node) -> Shape:
+def one_shape(node: Node) -> Shape:
     if isinstance(node.value, list):
         sizes = node.value
     else:
         text = _text(node, "a shape such as [32, 1024]").removeprefix("torch.Size").strip("()[], ")
+        if not text and not _text(node).endswith(("]", ")")):
+            raise Invalid(node, f"expected a shape such as [32, 1024], found {node.describe()}")
         if _TIMES(text) and _COMMA(text):
             raise Invalid(node, f"{node.describe()} is not one shape; list several as [32x1024, 7x769]")
         sizes = [Node(size.strip(), node.line) for size in _SHAPE_SEPARATOR.split(text)] if text else []
-    if not 1 <= len(sizes) <= MAX_RANK:
-        raise Invalid(node, f"a shape has 1 to {MAX_RANK} dimensions, found {len(sizes)}")
+    if len(sizes) > MAX_RANK:
+        raise Invalid(node, f"a shape has at most {MAX_RANK} dimensions, found {len(sizes)}")
     return tuple(map(_dimension, sizes))
 
 
@@ -199,24 +223,39 @@ def _rejoined(items: list[Node]) -> list[Node]:
 
 def _shapes(node: Node) -> tuple[Shape, ...]:
     if not isinstance(node.value, list):
-        return (_one_shape(node),)
+        return (one_shape(node),)
     items = _rejoined(node.value)
     whole = [isinstance(item.value, list | dict) or bool(_WHOLE_SHAPE.search(item.value or "")) for item in items]
     if not any(whole):
-        return (_one_shape(node),)
+        return (one_shape(node),)
     if not all(whole):
         raise Invalid(node, "this list mixes shapes and bare numbers; write each shape in brackets")
-    return _read_each(_one_shape, items)
+    return read_each(one_shape, items)
+
+
+def _strides(node: Node) -> Shape:
+    if not isinstance(node.value, list):
+        raise Invalid(node, f"expected a list with one stride for each axis, found {node.describe()}")
+    return read_each(_DIMENSION.read, node.value)
 
 
 def _values(node: Node) -> Array:
-    def nested(each: Node) -> Any:
-        return [nested(item) for item in each.value] if isinstance(each.value, list) else _float(each)
+    """float64, or Python numbers if one of them is an integer that float64 might not hold."""
+    types = set()
 
+    def nested(each: Node) -> Any:
+        if isinstance(each.value, list):
+            return [nested(item) for item in each.value]
+        value = float(_flag(each)) if is_flag(each) else _exact(each)
+        types.add(type(value))
+        return value
+
+    numbers = nested(node)
     try:
-        return np.array(nested(node), np.float64, ndmin=1)
+        floats = np.array(numbers, np.float64, ndmin=1)
     except ValueError:
         raise Invalid(node, "the nested lists have unequal lengths") from None
+    return np.array(numbers, object, ndmin=1) if int in types else floats
 
 
 def several(kind: Kind) -> Kind:
@@ -225,9 +264,19 @@ def several(kind: Kind) -> Kind:
     def read(node: Node) -> tuple[Any, ...]:
         if node.value == []:
             raise Invalid(node, "an empty list gives no cases")
-        return _read_each(kind.read, node.value) if isinstance(node.value, list) else (kind.read(node),)
+        return read_each(kind.read, node.value) if isinstance(node.value, list) else (kind.read(node),)
 
     return Kind(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema, "minItems": 1}]})
+
+
+class Listed(tuple[Any, ...]):
+    """Values that each give a case and join its id."""
+
+
+def listable(kind: Kind) -> Kind:
+    """One value, which reads as itself, or a list, which reads as `Listed`."""
+    many = several(kind)
+    return Kind(lambda node: Listed(many.read(node)) if isinstance(node.value, list) else kind.read(node), many.schema)
 
 
 def or_nothing(kind: Kind) -> Kind:
@@ -238,12 +287,15 @@ def or_nothing(kind: Kind) -> Kind:
     )
 
 
-_DIMENSION = integer(1)
-_SHAPE_SCHEMA = {"type": ["array", "string"], "items": _DIMENSION.schema, "minItems": 1, "maxItems": MAX_RANK}
+_DIMENSION = integer(0)
+_SHAPE_SCHEMA = {"type": ["array", "string"], "items": _DIMENSION.schema, "maxItems": MAX_RANK}
 TEXT = Kind(_text, {"type": ["string", "number"]})
 FLAG = Kind(_flag, {"type": "boolean"})
-REASON = Kind(_reason, {"type": ["string", "boolean", "null"]})
+REASON = Kind(_reason, {"type": ["string", "boolean", "number", "null"]})
+PLAIN = Kind(_plain, {"type": ["string", "boolean", "number"]})
+SHAPE = Kind(one_shape, {"anyOf": [_DIMENSION.schema, _SHAPE_SCHEMA]})
+STRIDES = Kind(_strides, {"type": "array", "items": _DIMENSION.schema})
 NAMES = Kind(_names, {"type": ["array", "string"], "items": TEXT.schema})
-DTYPE = choice(TENSOR_FORMATS, DTYPE_SPELLINGS, prefixes=r"(torch|np|numpy|jnp|tl|ml_dtypes)\.")
+DTYPE = dtype_among(TENSOR_FORMATS)
 SHAPES = Kind(_shapes, {"anyOf": [_DIMENSION.schema, _SHAPE_SCHEMA, {"type": "array", "items": _SHAPE_SCHEMA}]})
-VALUES = Kind(_values, {"type": ["array", "number"]})
+VALUES = Kind(_values, {"type": ["array", "number", "boolean"]})

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from opbench.cases import fields, nodes
 from opbench.cases.fields import Field, Named, Section
-from opbench.cases.kinds import FLAG, Invalid, Kind
+from opbench.cases.kinds import FLAG, Invalid, Kind, Listed, is_flag
 from opbench.cases.nodes import Node, Place, Problems
+from opbench.cases.random_shapes import RandomShapes
 from opbench.errors import shorten, suggest
 from opbench.formula.operator import Operator
 
@@ -61,7 +62,10 @@ class _Reader:
         if isinstance(spec, Field):
             self.layer[path] = Setting(read_value(spec.kind, node, path, place, self._problems), place)
             return
-        if spec is fields.OUTPUT and isinstance(node.value, str):
+        if spec is fields.ONE_INPUT and node.value is None:
+            self.layer[path] = Setting(None, place)
+            return
+        if (spec is fields.OUTPUT and isinstance(node.value, str)) or (spec is fields.ONE_INPUT and is_flag(node)):
             self.layer[path] = Setting(read_value(FLAG, node, path, place, self._problems), place)
             return
         if len(path) == 2:
@@ -84,7 +88,8 @@ class _Reader:
             key = fields.KEY_SPELLINGS.get(key, key)
             if key in seen:
                 self._problems.add(place, f"the key {shorten(typed)} repeats {shorten(seen[key])}; keep one")
-            elif key in spec.fields:
+            # A user's operator may have an attribute named params, which is never a mapping.
+            elif key in spec.fields and not (key == "params" and isinstance(node.value, str | list)):
                 seen[key] = typed
                 self.read(spec.fields[key], node, (*path, key), place)
             elif path:
@@ -98,6 +103,8 @@ class _Reader:
         if len(sources) > 1:
             message = f"{'.'.join(path)} has more than one source ({', '.join(sources)}); keep one"
             self._problems.add(self.layer[(*path, sources[1])].place, message)
+        if "layout" in keys and "strides" in keys:
+            self._problems.add(self.layer[(*path, "strides")].place, f"{'.'.join(path)}: give either layout or strides")
         if "tolerance" in keys and ("rtol" in keys or "atol" in keys):
             self._problems.add(self.layer[(*path, "tolerance")].place, "give either tolerance, or rtol and atol")
 
@@ -126,8 +133,10 @@ def read_override(text: str, problems: Problems) -> Layer:
 
 def _replaced_by(path: Path) -> tuple[str, ...]:
     """The sibling keys that a setting takes the place of."""
-    if path[0] == "inputs":
-        return (*fields.SOURCES, *fields.PARAMETERS) if len(path) == 3 and path[2] in fields.SOURCES else ()
+    if path[0] == "inputs" and len(path) == 3:
+        if path[2] in fields.SOURCES:
+            return (*fields.SOURCES, *fields.PARAMETERS)
+        return {"layout": ("strides",), "strides": ("layout",)}.get(path[2], ())
     if len(path) == 1 or (path[0] == "outputs" and len(path) == 3):
         return {"tolerance": tuple(fields.TOLERANCE), "rtol": ("tolerance",), "atol": ("tolerance",)}.get(path[-1], ())
     return ()
@@ -144,6 +153,9 @@ def merged(base: Layer, over: Layer, op: Operator | None) -> Layer:
                 if other[0] == ATTRIBUTE and fields.attribute_name(op, other[1]) == name:
                     layer.pop(other, None)
     layer.update(over)
+    # An input that is null changes nothing.
+    nulls = [path for path, setting in over.items() if path[0] == "inputs" and setting.value is None]
+    layer.update({path: base[path] for path in nulls if path in base and base[path].value is False})
     inherited, added = base.get(("tags",)), over.get(("tags",))
     if inherited and added and INVALID not in (inherited.value, added.value):
         layer["tags",] = Setting(tuple(dict.fromkeys(inherited.value + added.value)), added.place)
@@ -156,6 +168,9 @@ def count_cases(layer: Layer) -> int:
     def length(path: Path, value: Any) -> int:
         if path[0] == ATTRIBUTE:
             return len(value.value) or 1 if isinstance(value.value, list) else 1
-        return len(value) if path[0] in ("shape", "dtype", "seed", "sim") and isinstance(value, tuple) else 1
+        if path == ("shape",) and isinstance(value, tuple):
+            return sum(each.count if isinstance(each, RandomShapes) else 1 for each in value)
+        is_list = isinstance(value, Listed) or (path[0] in ("dtype", "seed", "sim") and isinstance(value, tuple))
+        return len(value) if is_list else 1
 
     return math.prod(length(path, setting.value) for path, setting in layer.items())

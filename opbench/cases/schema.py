@@ -12,7 +12,7 @@ from opbench.formula.operator import Operator
 
 Schema = dict[str, Any]
 _REQUIRED = ("op", "shape", "dtype")
-_EXCLUSIVE = (*combinations(fields.SOURCES, 2), ("tolerance", "rtol"), ("tolerance", "atol"))
+_EXCLUSIVE = [pair for keys in fields.EXCLUSIVE for pair in combinations(keys, 2)]
 
 
 def _reference(name: str) -> Schema:
@@ -34,7 +34,7 @@ def _describe(spec: Field | Section | Named) -> Schema:
         return {"description": spec.doc, "type": ["object", "null"], "additionalProperties": _describe(spec.each)}
     schema: Schema = {
         "description": spec.doc,
-        "type": ["object", "null", *(["boolean"] if spec is fields.OUTPUT else [])],
+        "type": ["object", "null", *(["boolean"] if spec is fields.OUTPUT or spec is fields.ONE_INPUT else [])],
         "properties": {typed: _describe(each) for key, each in spec.fields.items() for typed in _spellings(key)},
         "additionalProperties": False,
     }
@@ -56,8 +56,8 @@ def _attributes(op: Operator) -> Schema:
 def _operator_rules(op: Operator, every_attribute: Iterable[str]) -> Schema:
     """What depends on the operator: its attributes, its tensors' names and its algorithms."""
 
-    def named(names: Iterable[str], each: Any = True) -> Schema:
-        return {"properties": dict.fromkeys(names, each), "additionalProperties": False}
+    def named(names: Iterable[str]) -> Schema:
+        return {"properties": dict.fromkeys(names, True), "additionalProperties": False}
 
     inputs = [tensor.name for tensor in op.inputs]
     algorithm = several(choice(op.algorithms)).schema if op.algorithms else False
@@ -65,7 +65,11 @@ def _operator_rules(op: Operator, every_attribute: Iterable[str]) -> Schema:
         "properties": {
             **dict.fromkeys(every_attribute, False),
             **_attributes(op),
-            "inputs": named(inputs),
+            "inputs": {
+                "properties": {each.name: each.optional or {"not": {"const": False}} for each in op.inputs},
+                "additionalProperties": False,
+            },
+            "sizes": named(op.size_names),
             "outputs": named(tensor.name for tensor in op.outputs),
             "may_overwrite": {"items": {"enum": inputs}},
             "sim": {"properties": {"algorithm": algorithm}},

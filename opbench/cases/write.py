@@ -1,12 +1,17 @@
 """A case as plain data or YAML that loads back as the same case."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import yaml
 
 from opbench.arrays.generate import DISTRIBUTIONS
+from opbench.arrays.views import Layout
 from opbench.cases.case import Case, Input
+from opbench.cases.sources import default_source
+from opbench.formula.operator import Tensor
 from opbench.judge.rules import Tolerance
 
 
@@ -16,30 +21,48 @@ def tolerance_keys(tolerance: Tolerance) -> dict[str, Any]:
     return keys | ({"mismatch_ratio": tolerance.mismatch_ratio} if tolerance.mismatch_ratio else {})
 
 
-def _source_keys(source: Input, can_derive: bool) -> dict[str, Any]:
+def _source_keys(source: Input, default: Input) -> dict[str, Any]:
     if source.values is not None:
         return {"values": source.values.tolist()}
     if source.file is not None:
         return {"file": str(source.file.absolute())}
-    defaults = DISTRIBUTIONS.get(source.dist, {})
     # As text, -0.0 differs from 0.0, as it does in the inputs' hash.
+    if (source.dist, repr(source.parameters)) == (default.dist, repr(default.parameters)):
+        return {}
+    defaults = DISTRIBUTIONS[source.dist]
     parameters = {key: value for key, value in source.parameters.items() if repr(value) != repr(defaults[key])}
-    is_implied = source.is_derived or (source.dist == "normal" and not parameters and not can_derive)
-    return {} if is_implied else {"dist": source.dist, **parameters}
+    return {"dist": source.dist, **parameters}
+
+
+def _dtype_key(case: Case, tensor: Tensor) -> dict[str, str]:
+    name = case.slots[tensor.name].format.name
+    return {} if name == (tensor.dtype or case.dtype.name) else {"dtype": name}
+
+
+def _inputs(case: Case) -> dict[str, Any]:
+    implied = case.op.shapes(case.op, case.shape, case.attributes, case.sizes)
+    shapes = {name: slot.shape for name, slot in case.slots.items()}
+    inputs: dict[str, Any] = {}
+    for tensor in case.op.inputs:
+        name, keys = tensor.name, dict[str, Any]()
+        if source := case.inputs.get(name):
+            keys = _source_keys(source, default_source(tensor, case.slots[name], shapes)) | _dtype_key(case, tensor)
+            if shapes[name] != implied.get(name):
+                keys["shape"] = list(shapes[name])
+            if source.layout != Layout.CONTIGUOUS or ("inputs", name, "layout") in case.listed:
+                keys["layout"] = source.layout.value
+            if source.strides is not None:
+                keys["strides"] = list(source.strides)
+            if source.offset:
+                keys["offset"] = source.offset
+        if keys or (tensor.optional and tensor.present_by_default != (name in case.inputs)):
+            inputs[name] = keys or name in case.inputs
+    return inputs
 
 
 def to_mapping(case: Case) -> dict[str, Any]:
     """Only what differs from the defaults."""
-
-    def dtype_key(name: str) -> dict[str, str]:
-        return {} if case.slots[name].format == case.dtype else {"dtype": case.slots[name].format.name}
-
-    inputs, outputs = {}, dict[str, Any]()
-    for tensor in case.op.inputs:
-        source = case.inputs[tensor.name]
-        layout = {} if source.layout == "contiguous" else {"layout": source.layout}
-        if keys := _source_keys(source, tensor.derive is not None) | dtype_key(tensor.name) | layout:
-            inputs[tensor.name] = keys
+    outputs = dict[str, Any]()
     # Listing an optional output would require it, so the case's own level carries that one's tolerance.
     shared = next((each for name, each in case.tolerances.items() if name not in case.required), None)
     shared = shared or next(iter(case.tolerances.values()))
@@ -49,13 +72,14 @@ def to_mapping(case: Case) -> dict[str, Any]:
         elif tensor.name in case.required:
             own = case.tolerances[tensor.name]
             ratio = {"mismatch_ratio": 0.0} if own.name == "fixed" and shared.mismatch_ratio else {}
-            keys = dtype_key(tensor.name) | ({} if own == shared else ratio | tolerance_keys(own))
+            keys = _dtype_key(case, tensor) | ({} if own == shared else ratio | tolerance_keys(own))
             if keys or tensor.optional:
                 outputs[tensor.name] = keys or True
     optional: dict[str, Any] = {
         "seed": case.seed,
         "sizes": dict(case.sizes),
-        "inputs": inputs,
+        "params": dict(case.params),
+        "inputs": _inputs(case),
         "outputs": outputs,
         "precision": dict(case.stated_precision),
         "sim": {**case.sim.stated, **({"xfail": case.sim.xfail} if case.sim.xfail else {})},
@@ -64,6 +88,9 @@ def to_mapping(case: Case) -> dict[str, Any]:
         "skip": case.skip,
         "xfail": case.xfail,
     }
+    for *parents, key in case.listed:
+        section = reduce(getitem, parents, optional)
+        section[key] = [section[key]]
     return {
         "op": case.op.name,
         "name": case.name,

@@ -53,7 +53,7 @@ files = loading.files
         ("inputs: {x: {values: [[1], [2, 3]]}}", "unequal lengths"),
         ("inputs: {x: {values: [one]}}", "expected a number, found 'one'"),
         ("inputs: {x: {file: absent.npy}}", "absent.npy: cannot read"),
-        ("inputs: {x: {file: t.yaml}}", "expected 32 bytes"),
+        ("inputs: {x: {file: t.yaml}}", "not a .npy file"),
         (f"inputs: {{beta: {{dist: normal, values: {[1] * 8}}}}}", "more than one source"),
         ("outputs: {means: false}", "no output 'means'; did you mean 'mean'?"),
         ("outputs: {y: false}", "at least one required output must stay on"),
@@ -62,7 +62,7 @@ files = loading.files
         ("outputs: {y: {rtol: 0, atol: 0, tolerance: ck}}", "give either tolerance, or rtol and atol"),
         ("outputs: {y: {tolerance: ck, mismatch_ratio: 0.1}}", "ck has its own share"),
         ("precision: {computes: half}", "unknown key 'computes' in precision; did you mean 'compute'?"),
-        ("precision: {compute: [half, float]}", "found a list"),
+        ("precision: {compute: [[half, float]]}", "found a list"),
         ("sim: {chip: ascend910}", "did you mean 'ascend910b'?"),
         ("sim: {chip:mi300}", "put a space after the colon"),
         ("sim: {algorithm: welfrod}", "did you mean 'welford'?"),
@@ -94,12 +94,11 @@ def test_one_mistake_gives_one_located_problem(files, line, said):
 @pytest.mark.parametrize(
     ("shape", "said"),
     [
-        ("[0, 4]", "at least 1, found '0'"),
-        ("[-1, 4]", "at least 1, found '-1'"),
+        ("''", "expected a shape"),
+        ("[-1, 4]", "at least 0, found '-1'"),
         ("[2.5]", "a whole number"),
         ("[2, null]", "found nothing"),
-        ("[]", "1 to 16 dimensions"),
-        (str([1] * 17), "1 to 16 dimensions"),
+        (str([1] * 17), "at most 16 dimensions"),
         ("[2, [3, 4]]", "mixes shapes and bare numbers"),
         ("2x4, 3x4", "is not one shape"),
         ("[2*16, 4*16]", "found '2*16'"),
@@ -141,7 +140,7 @@ def test_bad_files(files, text, start):
 
 
 def test_every_problem_of_every_file_is_reported_and_nothing_runs(cli, write):
-    write("s/a.yaml", "op: layernorm\nshape: [0]\ndtype:\n- fp61\n- half\n- int8\nepsilon: -1\ninputs: {z: {}}")
+    write("s/a.yaml", "op: layernorm\nshape: [-1]\ndtype:\n- fp61\n- half\n- int7\nepsilon: -1\ninputs: {z: {}}")
     write("s/b.yml", "op: nope\nshape: 4\ndtype: half\nsede: 1")
     write("s/c.yaml", "op: [")
     write("s/good.yaml", LEAST)

@@ -160,7 +160,8 @@ def smallest_failing(
 ) -> Smallest:
     if obstacle := _obstacle(case, request):
         return Smallest(obstacle)
-    mapping = to_mapping(replace(case, name="smallest", tags=(), xfail=None, sim=replace(case.sim, xfail=None)))
+    plain = replace(case, name="smallest", tags=(), listed=(), xfail=None, sim=replace(case.sim, xfail=None))
+    mapping = to_mapping(plain)
     whole = (*case.shape, *mapping.get("sizes", {}).values())
     search = _Search(mapping, result, backend, RunOptions(request.backend, diagnoses=False), user_ops, whole)
     was_cut_short = True

@@ -5,6 +5,8 @@ from pathlib import PurePosixPath, PureWindowsPath
 
 from opbench.errors import OpbenchError
 
+FOLDERS = ("input", "output")
+
 
 def input_file(name: str) -> str:
     return f"input/input_{name}.bin"
@@ -24,6 +26,28 @@ def stays_inside(path: str) -> bool:
     return bool(PurePosixPath(path).parts) and not windows.anchor and ".." not in windows.parts and "\0" not in path
 
 
+def _inside(path: str, option: str) -> str:
+    # A program finds the same two folders there.
+    if path.startswith(tuple(f"../{folder}/" for folder in FOLDERS)):
+        path = path.removeprefix("../")
+    if not stays_inside(path):
+        raise OpbenchError(f"{option}: the path must stay inside the case's folder")
+    return str(PurePosixPath(path))
+
+
+def parse_extra_files(texts: Iterable[str]) -> dict[str, str]:
+    """The values of `--extra-file PATH=SOURCE`."""
+    files: dict[str, str] = {}
+    for text in texts:
+        option, (path, _, source) = f"--extra-file {text}", text.partition("=")
+        if not path or not source:
+            raise OpbenchError(f"{option}: expected PATH=SOURCE, such as input/input_tiling.bin=tiling/{{shape}}.bin")
+        if (path := _inside(path, option)) in files:
+            raise OpbenchError(f"{option}: another --extra-file already has this path")
+        files[path] = source
+    return files
+
+
 def parse_renames(texts: Iterable[str]) -> dict[str, str]:
     """The values of `--file NAME=PATH`."""
     files: dict[str, str] = {}
@@ -31,9 +55,7 @@ def parse_renames(texts: Iterable[str]) -> dict[str, str]:
         name, _, path = text.partition("=")
         if not name or not path:
             raise OpbenchError(f"--file {text}: expected NAME=PATH, such as pd_x=output/outputPdX.bin")
-        if not stays_inside(path):
-            raise OpbenchError(f"--file {text}: the path must stay inside the case's folder")
-        path = str(PurePosixPath(path))
+        path = _inside(path, f"--file {text}")
         if name in files or path in files.values():
             raise OpbenchError(f"--file {text}: another --file already has this {'name' if name in files else 'path'}")
         files[name] = path

@@ -25,6 +25,8 @@ class BackendSpec:
     files: Mapping[str, str] = field(default_factory=dict)
     # A function given from Python, in place of a name. It runs in the caller's process.
     function: Callable[..., Any] | None = None
+    # From --extra-file: a path in a program's folder to the file that is copied there, which may have placeholders.
+    extra_files: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def kind(self) -> str:
@@ -54,6 +56,7 @@ class BackendSpec:
             if getattr(self, key) != getattr(default, key)
         ]
         changed += [("--file", f"{name}={path}") for name, path in self.files.items()]
+        changed += [("--extra-file", f"{path}={source}") for path, source in self.extra_files.items()]
         return [word for option, value in changed for word in (option, str(value))]
 
 
@@ -80,3 +83,9 @@ class Backend:
 
     def close(self) -> None:
         """End any process that this backend started. May be called from another thread, and more than once."""
+
+
+def untested_layouts(case: Case, why: str) -> tuple[str, ...]:
+    """A warning for a backend that cannot give inputs the strides that the case asks for."""
+    names = [name for name, source in case.inputs.items() if not source.view(case.slots[name].shape).is_plain]
+    return (f"the layout of {', '.join(names)} was not tested, only the values: {why}",) if names else ()

@@ -11,7 +11,7 @@ from opbench.cases import fields
 from opbench.cases.case import Origin
 from opbench.cases.kinds import Listed, bare, choice
 from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, Path, Setting, read_value, unknown_key
-from opbench.cases.nodes import Node, Place, Problems
+from opbench.cases.nodes import ErrorLog, Node, Place
 from opbench.errors import shorten, suggest
 from opbench.formula.operator import Operator, Tensor
 from opbench.judge.rules import Tolerance
@@ -80,7 +80,7 @@ class Entry:
     op: Operator
     layer: Layer
     origin: Origin
-    problems: Problems
+    problems: ErrorLog
     attributes: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     sim: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     # The inputs that are present.

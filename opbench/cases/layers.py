@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opbench.cases import fields, nodes
 from opbench.cases.fields import Field, Named, Section
 from opbench.cases.kinds import FLAG, Invalid, Kind, Listed, is_flag
-from opbench.cases.nodes import Node, Place, Problems
+from opbench.cases.nodes import ErrorLog, Node, Place
 from opbench.cases.random_shapes import RandomShapes
 from opbench.errors import shorten, suggest
 from opbench.formula.operator import Operator
@@ -27,7 +27,7 @@ INVALID = object()
 Layer = dict[Path, Setting]
 
 
-def read_value(kind: Kind, node: Node, path: Path, place: Place, problems: Problems) -> Any:
+def read_value(kind: Kind, node: Node, path: Path, place: Place, problems: ErrorLog) -> Any:
     try:
         return kind.read(node)
     except Invalid as error:
@@ -54,7 +54,7 @@ def unknown_key(typed: str, where: str, choices: Iterable[str]) -> str:
 
 
 class _Reader:
-    def __init__(self, source: str, problems: Problems) -> None:
+    def __init__(self, source: str, problems: ErrorLog) -> None:
         self.layer: Layer = {}
         self._source, self._problems = source, problems
 
@@ -109,13 +109,13 @@ class _Reader:
             self._problems.add(self.layer[(*path, "tolerance")].place, "give either tolerance, or rtol and atol")
 
 
-def read_layer(node: Node, source: str, problems: Problems) -> Layer:
+def read_layer(node: Node, source: str, problems: ErrorLog) -> Layer:
     reader = _Reader(source, problems)
     reader.read(fields.CASE, node, (), Place(source, node.line))
     return reader.layer
 
 
-def read_override(text: str, problems: Problems) -> Layer:
+def read_override(text: str, problems: ErrorLog) -> Layer:
     """The layer of one `--set KEY=VALUE`."""
     source = f"--set {text}"
     key, equals, value = text.partition("=")

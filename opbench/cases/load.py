@@ -14,7 +14,7 @@ from opbench.cases.entries import Entry, find_operator, misfit, unknown_operator
 from opbench.cases.expand import expand
 from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, count_cases, merged, read_layer, read_override, unknown_key
 from opbench.cases.limits import MAX_CASES, TOO_MANY_CASES
-from opbench.cases.nodes import Node, Place, Problems
+from opbench.cases.nodes import ErrorLog, Node, Place
 from opbench.formula.operator import Operator
 from opbench.ops import builtin, builtin_names
 
@@ -33,7 +33,7 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def find_files(paths: Iterable[Path], problems: Problems) -> list[Path]:
+def find_files(paths: Iterable[Path], problems: ErrorLog) -> list[Path]:
     found: dict[str, Path] = {}
     for path in paths:
         if not os.path.isdir(path):
@@ -45,7 +45,7 @@ def find_files(paths: Iterable[Path], problems: Problems) -> list[Path]:
     return list(found.values())
 
 
-def _walk(folder: Path, problems: Problems) -> Iterator[Path]:
+def _walk(folder: Path, problems: ErrorLog) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         problems.add(Place(str(error.filename)), f"cannot read: {error.strerror}")
 
@@ -66,7 +66,7 @@ class Loader:
         wanted_ops: Sequence[str] = (),
         wanted_tags: Sequence[str] = (),
     ) -> None:
-        self.problems = Problems()
+        self.problems = ErrorLog()
         self._user_ops, self._wanted_ops, self._wanted_tags = user_ops, wanted_ops, wanted_tags
         self._overrides = [(text, read_override(text, self.problems)) for text in overrides]
         self._overrides_are_faulty = self.problems.count > 0

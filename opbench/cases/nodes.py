@@ -4,7 +4,7 @@ The tree is built from the parser's events, so nothing in a file is ever constru
 before memory is spent, and `1e-5`, `010` and `no` stay text until the key that holds them gives them a type.
 """
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 
 from opbench.cases import limits
-from opbench.cases.limits import MAX_BYTES, MAX_CASES, MAX_DEPTH, Refused
+from opbench.cases.limits import MAX_BYTES, MAX_DEPTH
 from opbench.errors import OpbenchError, shorten
 
 # Past this many the input is not a case file, and reading on only costs time.
@@ -33,6 +33,13 @@ _NUMBER_START = frozenset("0123456789+-.")
 # What web pages, word processors and input methods leave in place of a space, and what joined files leave behind.
 _ODD_SPACE = re.compile("[\u00a0\u2002-\u200a\u202f\u3000]")
 _INVISIBLE = re.compile("[\ufeff\u200b]")
+
+
+class Refused(Exception):
+    """The rest of the file cannot be read."""
+
+    def __init__(self, line: int, message: str) -> None:
+        self.line, self.message = line, message
 
 
 class Place(NamedTuple):
@@ -56,7 +63,7 @@ class Node:
         return "nothing" if self.value is None else "a list" if isinstance(self.value, list) else "a mapping"
 
 
-class Problems:
+class ErrorLog:
     """Everything wrong with the input, each message once. Adding one too many raises them all."""
 
     def __init__(self) -> None:
@@ -77,7 +84,10 @@ class Problems:
             raise OpbenchError(*self._messages())
 
 
-def read_documents(path: Path, problems: Problems) -> list[Node] | None:
+Problems = ErrorLog
+
+
+def read_documents(path: Path, problems: ErrorLog) -> list[Node] | None:
     """The file's non-empty documents, or None if it cannot be parsed."""
     try:
         with open(path, "rb") as stream:
@@ -93,24 +103,15 @@ def read_documents(path: Path, problems: Problems) -> list[Node] | None:
 
 def _decode(data: bytes) -> str:
     """Bytes that do not decode become U+FFFD: harmless in a comment, and reported anywhere else."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    text = data.decode(encoding, "replace").rstrip("\x1a")
+    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a")
     return text if text.isascii() else _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
 
 
-def parse(text: str, source: str, problems: Problems, numbered: bool = True) -> list[Node] | None:
+def parse(text: str, source: str, problems: ErrorLog, numbered: bool = True) -> list[Node] | None:
     try:
         if found := yaml.reader.Reader.NON_PRINTABLE.search(text):
             line = text.count("\n", 0, found.start()) + 1
             raise Refused(line, f"the control character {found.group()!r} is not allowed; is this a text file?")
-        limits.scan(text)
         return [each for each in _Builder(text, source, problems, numbered).documents() if each.value is not None]
     except Refused as refusal:
         line, message = refusal.line, refusal.message
@@ -151,12 +152,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
 
 
 class _Builder:
-    def __init__(self, text: str, source: str, problems: Problems, numbered: bool) -> None:
+    def __init__(self, text: str, source: str, problems: ErrorLog, numbered: bool) -> None:
         self._next = _Loader(text).get_event
         self._source, self._problems, self._numbered = source, problems, numbered
         # Each anchor's node, with its size and height once every alias in it is expanded.
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._aliased = 0
+        self._list_items = 0
         self._in_this_case = 0
 
     def documents(self) -> Iterator[Node]:
@@ -166,7 +168,7 @@ class _Builder:
                 self._in_this_case = 0
                 node = self._node(self._next(), 1, "")
                 # An empty document is no case, but reading them must end too.
-                if (count := count + 1) > MAX_CASES + (node.value is None):
+                if (count := count + 1) > limits.MAX_CASES + (node.value is None):
                     raise Refused(node.line, f"the documents of this file give {limits.TOO_MANY_CASES}")
                 yield node
 
@@ -227,10 +229,13 @@ class _Builder:
     def _list(self, line: int, depth: int, key: str) -> Node:
         items: list[Node] = []
         holds_cases = key == "cases" and depth == 2
-        most, counted = (limits.MAX_VALUES, "values") if key == "values" else (MAX_CASES, "cases")
         while type(event := self._next()) is not yaml.SequenceEndEvent:
-            if len(items) == most:
-                raise Refused(line, f"this list gives more than the limit of {most:,} {counted}")
+            self._list_items += 1
+            if self._list_items > limits.MAX_VALUES:
+                limit = f"the limit of {limits.MAX_VALUES:,} values"
+                raise Refused(line, f"this file's lists hold more than {limit}; move large tensors to .npy files")
+            if len(items) == limits.MAX_CASES and key != "values":
+                raise Refused(line, f"this list gives {limits.TOO_MANY_CASES}")
             if holds_cases:
                 self._in_this_case = 0
             items.append(self._node(event, depth + 1, key))

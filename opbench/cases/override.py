@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from opbench.cases.case import Case
 from opbench.cases.fields import TOLERANCE
 from opbench.cases.layers import read_value
-from opbench.cases.nodes import Place, Problems, from_python
+from opbench.cases.nodes import ErrorLog, Place, from_python
 from opbench.errors import OpbenchError
 from opbench.judge.rules import Tolerance
 
@@ -22,7 +22,7 @@ class ToleranceOverride:
     def __post_init__(self) -> None:
         numbers = {"rtol": self.rtol, "atol": self.atol, "mismatch_ratio": self.mismatch_ratio}
         stated = {key: value for key, value in numbers.items() if value is not None}
-        problems = Problems()
+        problems = ErrorLog()
         for key, value in {
             **stated,
             **({"tolerance": self.name} if self.name not in (None, "all") else {}),

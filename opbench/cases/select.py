@@ -13,7 +13,7 @@ from pathlib import Path
 from opbench.cases.case import Case
 from opbench.cases.entries import find_operator, unknown_operator
 from opbench.cases.load import Loader, find_files, without_collection
-from opbench.cases.nodes import Place, Problems
+from opbench.cases.nodes import ErrorLog, Place
 from opbench.errors import OpbenchError, shorten, suggest
 from opbench.formula.declare import load_operators
 from opbench.formula.operator import Operator
@@ -113,7 +113,7 @@ def _nearest_id(pattern: str, cases: list[Case]) -> str:
     return difflib.get_close_matches(pattern[:300], likely, n=1, cutoff=0)[0]
 
 
-def refuse_oversized(cases: Sequence[Case], problems: Problems) -> None:
+def refuse_oversized(cases: Sequence[Case], problems: ErrorLog) -> None:
     available = available_memory()
     # The seeds and simulator settings of one shape share their slots.
     for case in {id(case.slots): case for case in cases if case.skip is None}.values():

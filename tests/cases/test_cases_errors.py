@@ -160,7 +160,9 @@ def nine_fold(template):
     return "".join(f"a{n}: &a{n} {template % ', '.join([f'*a{n - 1}'] * 9)}\n" for n in range(1, 20))
 
 
-OVER = limits.MAX_CASES + 1
+# The parser would take seconds to reach the real limits, so it is given these.
+MOST_CASES, MOST_VALUES = 10_000, 20_000
+OVER = MOST_CASES + 1
 OVERSIZED = {
     "bytes": (lambda: "#" * (8 << 20) + "\n", "8 MiB"),
     "depth": (lambda: "a: " + "[" * 32 + "]" * 32, "nested deeper than the limit of 32"),
@@ -173,7 +175,7 @@ OVERSIZED = {
     "flow entries": (lambda: json.dumps({"cases": [{}] * OVER}), "100,000 cases"),
     "documents": (lambda: "---\n".join([LEAST] * OVER), "100,000 cases"),
     "memory": (lambda: LEAST.replace("[2, 8]", "[100000000, 100000000]"), "of memory is available"),
-    "values": (lambda: "values: [" + "1," * 2_000_001, "2,000,000 values"),
+    "values": (lambda: f"values: [{'1,' * (MOST_VALUES // 2)}]\n---\n" * 3, "20,000 values"),
     "keys": (lambda: "".join(f"k{n}: 1\n" for n in range(10_001)), "10,000 keys"),
     "text": (lambda: "epsilon: " + "1" * 10_001, "10,000 characters"),
     "problems": (lambda: "a: 1\n" * 5000, "stopped reading after 1,000 problems"),
@@ -181,7 +183,9 @@ OVERSIZED = {
 
 
 @pytest.mark.parametrize("limit", OVERSIZED)
-def test_limits(files, limit):
+def test_limits(files, limit, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CASES", MOST_CASES)
+    monkeypatch.setattr(limits, "MAX_VALUES", MOST_VALUES)
     make, said = OVERSIZED[limit]
     problem = files.problems(make().encode())[0]
     assert problem.startswith("t.yaml:")
@@ -194,12 +198,12 @@ def test_a_merge_key_bomb_does_not_grow(files):
     assert all("unknown key 'a" in problem for problem in problems)
 
 
-def test_what_is_just_within_a_limit_is_not_refused(files):
+def test_what_is_just_within_a_limit_is_not_refused(files, monkeypatch):
     assert len(files.load(LEAST.encode().ljust(8 << 20, b"#"))) == 1
     assert "nested" not in files.problems("a: " + "[" * 31 + "]" * 31)[0]
-    limits.scan(LEAST + "cases:\n" + "- seed:\n  - 1\n" * limits.MAX_CASES + "tags:\n- a\n")
-    limits.scan("---\n" + f"{LEAST}---\n" * limits.MAX_CASES)
-    limits.scan(json.dumps({"cases": [{"sim": {}}] * limits.MAX_CASES}))
+    monkeypatch.setattr(limits, "MAX_CASES", 2)
+    assert len(files.load(LEAST + "cases: [{seed: 1}, {seed: 2}]")) == 2
+    assert len(files.load(f"---\n{LEAST}seed: 1\n---\n{LEAST}---\n")) == 2
 
 
 def test_the_limit_on_cases_is_for_all_files_together(cli, write, monkeypatch):

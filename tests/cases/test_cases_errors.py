@@ -161,7 +161,7 @@ def nine_fold(template):
 
 
 # The parser would take seconds to reach the real limits, so it is given these.
-MOST_CASES, MOST_VALUES = 10_000, 20_000
+MOST_CASES, MOST_VALUES = 10_000, 30_000
 OVER = MOST_CASES + 1
 OVERSIZED = {
     "bytes": (lambda: "#" * (8 << 20) + "\n", "8 MiB"),
@@ -175,7 +175,7 @@ OVERSIZED = {
     "flow entries": (lambda: json.dumps({"cases": [{}] * OVER}), "100,000 cases"),
     "documents": (lambda: "---\n".join([LEAST] * OVER), "100,000 cases"),
     "memory": (lambda: LEAST.replace("[2, 8]", "[100000000, 100000000]"), "of memory is available"),
-    "values": (lambda: f"values: [{'1,' * (MOST_VALUES // 2)}]\n---\n" * 3, "20,000 values"),
+    "values": (lambda: f"values: [{'1,' * (MOST_VALUES // 2)}]\n---\n" * 3, "30,000 values"),
     "keys": (lambda: "".join(f"k{n}: 1\n" for n in range(10_001)), "10,000 keys"),
     "text": (lambda: "epsilon: " + "1" * 10_001, "10,000 characters"),
     "problems": (lambda: "a: 1\n" * 5000, "stopped reading after 1,000 problems"),

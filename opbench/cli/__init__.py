@@ -1,8 +1,8 @@
 """The command line: options and exit codes. Nothing here imports NumPy until a command runs."""
 
+import copy
 import errno
 import gc
-import io
 import os
 import signal
 import sys
@@ -12,7 +12,8 @@ from typing import NoReturn
 import click
 
 from opbench import __version__
-from opbench.errors import OpbenchError, suggest
+from opbench.cli import streams
+from opbench.errors import OpbenchError, is_out_of_memory, suggest
 
 NOTHING_JUDGED = 2
 INTERRUPTED = 130
@@ -26,7 +27,9 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in self.list_commands(ctx):
-            return import_module(f"opbench.cli.commands.{cmd_name}").command
+            command: click.Command = copy.copy(import_module(f"opbench.cli.commands.{cmd_name}").command)
+            command.callback = command.callback and streams.prints_to_stderr()(command.callback)
+            return command
         if ctx.resilient_parsing:
             return None
         raise click.UsageError(f"no command {cmd_name!r}; {suggest(cmd_name, self.list_commands(ctx))}", ctx)
@@ -61,6 +64,9 @@ def invoke(arguments: list[str] | None = None) -> int:
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
     except Exception as error:
+        if is_out_of_memory(error):
+            click.echo("error: out of memory", err=True)
+            return NOTHING_JUDGED
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             _print_problems((f"cannot write: {error.strerror}",))
             return NOTHING_JUDGED
@@ -74,11 +80,11 @@ def invoke(arguments: list[str] | None = None) -> int:
 def main() -> NoReturn:
     # CI systems cancel a job with SIGTERM; the reports are written all the same.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    streams.take_over()
     # Imports make many objects and no garbage; collecting among them costs a tenth of a small run.
     gc.set_threshold(100_000)
     code = invoke()
+    # For exit handlers that print.
+    sys.stdout = sys.stderr
     gc.freeze()
     sys.exit(code)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from opbench.cli import streams
+
 if TYPE_CHECKING:
     from opbench.backends.base import BackendSpec
     from opbench.cases.override import ToleranceOverride
@@ -117,7 +119,25 @@ def backend_from(options: Options) -> "BackendSpec":
 
 
 def destinations_from(options: Options) -> "Destinations":
+    """Call this first: it removes earlier reports, so that none outlives a command that ends in an error."""
     from opbench.report.destinations import Destinations
+    from opbench.runner.interrupts import finishing_first
 
     keys = {"--json": "json_path", "--junit-xml": "junit_xml", "--markdown": "markdown", "--html": "html"}
-    return Destinations({option: options.get(key) for option, key in keys.items()})
+    paths = {option: options[key] for option, key in keys.items() if options.get(key) is not None}
+    with finishing_first():
+        inputs = _inputs(options) if paths else []
+        return Destinations(paths, streams.stdout(), inputs, updated=map(str, options.get("reports", ())))
+
+
+def _inputs(options: Options) -> list[str]:
+    """The files that the options name. A run that replaced its own baseline, for one, would pass when retried."""
+    values = [each for value in options.values() for each in (value if isinstance(value, tuple) else [value])]
+    named = [str(each) for each in values if isinstance(each, Path)] + [options.get("backend", "")]
+    if "paths" in options:
+        from opbench.cases.load import find_files
+        from opbench.cases.nodes import Problems
+
+        named += map(str, find_files(options["paths"], Problems()))
+    # As in FILE.py:function, sim:FILE.py and FILE.npz:NAME.
+    return [part for name in named for part in (name, name.rpartition(":")[0], name.partition(":")[2])]

@@ -1,7 +1,8 @@
 """Where reports go: checked before any work starts, and written whole or not at all."""
 
+import errno
 import os
-import sys
+import re
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -12,30 +13,43 @@ from opbench.judge.results import Report
 
 # Each option's module has `render(report)`, which yields the text in parts.
 _MODULES = {"--json": "json_report", "--junit-xml": "junit", "--markdown": "markdown", "--html": "html"}
+_STDOUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
+_DESCRIPTOR = re.compile(r"/dev/stderr|/(dev|proc/self)/fd/\d+")
 
 
 class Destinations:
-    def __init__(self, paths: Mapping[str, str | None]) -> None:
-        """`paths` maps options to a path, to "-" for stdout, or to None."""
-        self._paths = {key: "-" if path == "/dev/stdout" else path for key, path in paths.items() if path is not None}
+    """Creating one removes the reports of an earlier run, which could else be taken for this one's."""
+
+    def __init__(self, paths: Mapping[str, str], stdout: TextIO, inputs: Iterable[str], updated: Iterable[str]) -> None:
+        """`paths` maps options to a path, or to "-" for stdout.
+
+        No report may replace one of the command's `inputs`, but the JSON report may if it is also among `updated`.
+        """
+        self._paths = {option: "-" if path in _STDOUT else path for option, path in paths.items()}
+        self._stdout = stdout
+        read = {os.path.realpath(path) for path in inputs if os.path.isfile(path)}
+        replaceable = set(map(os.path.realpath, updated))
         seen: dict[str, str] = {}
+        problems = []
         for option, path in self._paths.items():
-            other = seen.setdefault(path if path == "-" else os.path.realpath(path), option)
-            if other != option:
-                raise OpbenchError(f"{other} and {option} both write to {'stdout' if path == '-' else path}")
-            if path != "-":
-                _check_writable(option, Path(path))
+            real = path if path == "-" else os.path.realpath(path)
+            if (other := seen.setdefault(real, option)) != option:
+                problems.append(f"{other} and {option} both write to {'stdout' if path == '-' else path}")
+            elif real in read and not (option == "--json" and real in replaceable):
+                problems.append(f"{option} {path}: that file is an input of this command, and this would overwrite it")
+            elif path != "-":
+                try:
+                    _check_writable(Path(path))
+                    if real not in read:
+                        _clear(Path(path))
+                except OSError as error:
+                    problems.append(f"{option} {path}: cannot write: {error.strerror}")
+        if problems:
+            raise OpbenchError(*problems)
 
     @property
     def uses_stdout(self) -> bool:
         return "-" in self._paths.values()
-
-    def spare(self, inputs: Iterable[str | Path], but: str = "") -> None:
-        """Refuse to write a report over a file that the command reads."""
-        options = {os.path.realpath(path): key for key, path in self._paths.items() if path != "-" and key != but}
-        for path in inputs if options else ():
-            if os.path.isfile(path) and (option := options.get(os.path.realpath(path))):
-                raise OpbenchError(f"{option} {self._paths[option]}: that file is an input of this command")
 
     def write(self, report: Report) -> None:
         """Every report that can be written is, even if another cannot."""
@@ -50,49 +64,45 @@ class Destinations:
 
     def write_text(self, option: str, parts: Iterable[str]) -> None:
         path = self._paths.get(option)
-        if path == "-":
-            try:
-                sys.stdout.flush()
-                sys.stdout.buffer.writelines(part.encode() for part in parts)
-                sys.stdout.buffer.flush()
-            except OSError as error:
-                discard(sys.stdout)
-                if not isinstance(error, BrokenPipeError):
-                    raise OpbenchError(f"{option} -: cannot write: {error.strerror}") from None
-        elif path is not None:
-            try:
+        try:
+            if path == "-":
+                self._stdout.buffer.writelines(part.encode() for part in parts)
+                self._stdout.flush()
+            elif path is not None:
                 _replace(Path(path), parts)
-            except OSError as error:
-                raise OpbenchError(f"{option} {path}: cannot write: {error.strerror}") from None
+        except OSError as error:
+            raise OpbenchError(f"{option} {path}: cannot write: {error.strerror}") from None
 
 
-def discard(stream: TextIO) -> None:
-    """Send the rest of a broken stream nowhere, or Python's last flush would change the exit code."""
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
-
-
-def _check_writable(option: str, path: Path) -> None:
+def _check_writable(path: Path) -> None:
     if os.path.isdir(path):
-        raise OpbenchError(f"{option} {path}: that is a folder; name a file")
+        raise OSError(errno.EISDIR, "that is a folder; name a file")
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
     if nearest != path and not nearest.is_dir():
-        raise OpbenchError(f"{option} {path}: {nearest} is not a folder")
-    try:
-        if nearest != path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            path.resolve().unlink()
-        elif not os.access(path, os.W_OK):
-            raise PermissionError(13, "Permission denied")
-    except OSError as error:
-        raise OpbenchError(f"{option} {path}: cannot write: {error.strerror}") from None
+        raise OSError(errno.ENOTDIR, f"{nearest} is not a folder")
+    if nearest != path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        path.resolve().unlink()
+    elif not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "Permission denied")
+
+
+def _is_written_in_place(path: Path) -> bool:
+    """A device, a pipe, an open descriptor, or a file in a folder that is not ours cannot be replaced."""
+    is_ours = path.is_file() and os.access(path.resolve().parent, os.W_OK) and not _DESCRIPTOR.fullmatch(str(path))
+    return path.exists() and not is_ours
+
+
+def _clear(path: Path) -> None:
+    if not _is_written_in_place(path):
+        path.resolve().unlink(missing_ok=True)
+    elif path.is_file():
+        os.truncate(path, 0)
 
 
 def _replace(path: Path, parts: Iterable[str]) -> None:
-    # A device, a pipe, or a file in a folder that is not ours can only be written in place.
-    final = path.resolve()
-    in_place = path.exists() and not (path.is_file() and os.access(final.parent, os.W_OK))
+    final, in_place = path.resolve(), _is_written_in_place(path)
     target = path if in_place else final.with_name(f".opbench-{os.getpid()}.tmp")
     try:
         with open(target, "w", encoding="utf-8", newline="\n") as stream:

@@ -1,5 +1,6 @@
 """Comparing results with those of earlier reports: grown errors, loosened tolerances and vanished cases."""
 
+import math
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,11 +8,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from opbench.cases.case import Case
+from opbench.cases.select import parse_shard, shard_of
 from opbench.errors import OpbenchError
 from opbench.judge.results import CaseResult, OutputResult, Status
 from opbench.runner.saved import read_report
+from opbench.runner.spelling import backend_identity
 
 _VANISHED_NAMED = 50
+# From the baseline's status to one that keeps the gate green while it checks less.
+_RETREATS = {
+    *((old, Status.SKIP) for old in Status if old not in (Status.SKIP, Status.ERROR)),
+    *((old, Status.XFAIL) for old in (Status.PASS, Status.XPASS, Status.REGRESSED)),
+}
 
 
 class Baseline:
@@ -19,11 +28,9 @@ class Baseline:
         if not 1 <= factor < float("inf"):
             raise OpbenchError(f"--baseline-factor {factor:g}: expected a finite number of at least 1")
         self._factor = factor
-        self._backends: dict[str, None] = {}
+        self._reports = {path: read_report(path) for path in paths}
         self._earlier: dict[str, list[tuple[Path, CaseResult]]] = {}
-        for path in paths:
-            report = read_report(path)
-            self._backends[report.backend] = None
+        for path, report in self._reports.items():
             for case in report.cases:
                 self._earlier.setdefault(case.id, []).append((path, case))
 
@@ -31,15 +38,39 @@ class Baseline:
         """The seeds on which the baseline has figures for a case."""
         return {case.seed for _, case in self._earlier.get(identifier, ()) if case.outputs}
 
-    def warnings(self, backend: str, all_ids: Collection[str], globs: Sequence[str]) -> list[str]:
+    def misfits(self, backend: str, selected: Sequence[Case], in_shard: Sequence[Case]) -> list[str]:
+        """Warnings for a baseline that says less about this run than it seems to."""
+        ops, reports = {case.op.name for case in selected}, self._reports.values()
+        found = [
+            f"the baseline was run on {other}, not on {backend}"
+            for other in dict.fromkeys(report.backend for report in reports)
+            if backend_identity(other, ops) != backend_identity(backend, ops)
+        ]
+        found += [
+            f"the baseline {path} is incomplete, so the cases that it lacks were not compared"
+            for path, report in self._reports.items()
+            if not report.complete
+        ]
+        shards = {parse_shard(report.shard or "1/1") for report in reports}
+        count = max(count for _, count in shards)
+        lacking = {
+            shard_of(case.id, count)
+            for case in in_shard
+            if case.id not in self._earlier and not any(shard_of(case.id, of) == index for index, of in shards)
+        }
+        found += [f"the baseline lacks shard {each}/{count}, whose cases were not compared" for each in sorted(lacking)]
+        if not found and not any(case.id in self._earlier for case in selected):
+            found.append("the baseline has none of the selected cases, so nothing was compared")
+        return found
+
+    def vanished(self, all_ids: Collection[str], globs: Sequence[str]) -> list[str]:
         """Under `--id`, as in a repro command that names one file, only the ids asked for can have vanished."""
-        found = [f"the baseline was run on {other}, not on {backend}" for other in self._backends if other != backend]
         vanished = sorted(
             each
             for each in self._earlier
             if each not in all_ids and (not globs or any(fnmatchcase(each, glob) for glob in globs))
         )
-        found += [f"{each} is in the baseline but has vanished from the files" for each in vanished[:_VANISHED_NAMED]]
+        found = [f"{each} is in the baseline but has vanished from the files" for each in vanished[:_VANISHED_NAMED]]
         if len(vanished) > _VANISHED_NAMED:
             found.append(f"{len(vanished) - _VANISHED_NAMED} more cases of the baseline have vanished from the files")
         return found
@@ -48,6 +79,8 @@ class Baseline:
         """`by_seed` has the same case on the baseline's seeds, since under `--seeds` the worst one may be another."""
         warnings = dict.fromkeys(result.warnings)
         for path, old in self._earlier.get(result.id, ()):
+            if (old.status, result.status) in _RETREATS:
+                warnings[f"it is {result.status.upper()} now, but {old.status.upper()} in the baseline"] = None
             if not (old.outputs and result.outputs):
                 continue
             new = by_seed.get(old.seed, result)
@@ -61,7 +94,9 @@ class Baseline:
                     continue
                 warnings |= dict.fromkeys(_loosened(before, after, same_inputs))
                 grown += list(self._grown(before, after)) if same_inputs else []
-            if grown and result.status == Status.PASS:
+            # A failure that has only now been declared is expected to be further off than a pass.
+            is_known = result.status == Status.XFAIL and old.status in (Status.FAIL, Status.XFAIL)
+            if grown and (result.status == Status.PASS or is_known):
                 result = self._regressed(result, new, grown, path)
         return replace(result, warnings=tuple(warnings))
 
@@ -70,13 +105,17 @@ class Baseline:
             return
         for label, old, new in (("RMSE", before.rmse, after.rmse), ("worst error", before.max_abs, after.max_abs)):
             if new > self._factor * old:
-                times = f" ({new / old:.3g} times)" if old else ""
+                times = f" ({new / old:.3g} times)" if old and math.isfinite(new) else ""
                 yield f"{after.name}: {label} grew from {old:.2e} to {new:.2e}{times}"
+        # One NaN makes both figures infinite, and then only the count can grow.
+        if not math.isfinite(before.max_abs) and after.mismatches > self._factor * before.mismatches:
+            yield f"{after.name}: the mismatches grew from {before.mismatches} to {after.mismatches}"
 
     def _regressed(self, result: CaseResult, measured: CaseResult, grown: list[str], path: Path) -> CaseResult:
         arguments = ["--baseline", str(path), "--baseline-factor", str(self._factor).removesuffix(".0")]
         seed = f" on seed {measured.seed}" if measured.seed != result.seed else ""
-        heading = f"within its tolerance, but{seed} over {self._factor:g} times as far off as in the baseline"
+        standing = "within its tolerance" if result.status == Status.PASS else f"a known failure ({result.message})"
+        heading = f"{standing}, but{seed} over {self._factor:g} times as far off as in the baseline"
         repro = result.repro and f"{result.repro} {shlex.join(arguments)}"
         return replace(result, status=Status.REGRESSED, message="\n".join([heading, *grown]), repro=repro)
 

@@ -10,6 +10,7 @@ from opbench.errors import OpbenchError
 from opbench.judge.results import CaseResult, Report
 from opbench.runner.limits import ShardReport
 from opbench.runner.saved import read_report
+from opbench.runner.spelling import backend_identity
 
 Named = Sequence[tuple[Path, Report]]
 _MISSING_NAMED = 20
@@ -41,7 +42,10 @@ def merge_reports(paths: Sequence[Path]) -> Report:
 
 
 def _refuse_misfits(named: Named) -> None:
-    _refuse_mixed("backends", ((path, report.backend) for path, report in named))
+    ops = {case.op for _, report in named for case in report.cases}
+    spellings: dict[tuple[str, ...], str] = {}
+    backends = ((path, spellings.setdefault(backend_identity(each.backend, ops), each.backend)) for path, each in named)
+    _refuse_mixed("backends", backends)
     counts = ((path, f"{parse_shard(each.shard)[1]} shards" if each.shard else "no shards") for path, each in named)
     _refuse_mixed("shard counts", counts)
     _refuse_repeated("shard", ((path, "{}/{}".format(*parse_shard(each.shard))) for path, each in named if each.shard))

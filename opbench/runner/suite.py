@@ -23,7 +23,6 @@ from opbench.runner.limits import Limits, ShardReport, Split
 from opbench.runner.local import run_locally
 
 if TYPE_CHECKING:
-    from opbench.cases.known import Known
     from opbench.runner.baseline import Baseline
 
 
@@ -46,6 +45,8 @@ class Request:
     # A Dask scheduler's address, or "local".
     cluster: str | None = None
     save_outputs: Path | None = None
+    # Reports whose failures are the only cases to run.
+    failed: Sequence[Path] = ()
 
     @property
     def shard(self) -> str | None:
@@ -77,17 +78,19 @@ class Request:
 @dataclass(frozen=True)
 class _Loaded:
     suite: Suite
+    # The selected cases of all shards together.
+    whole: list[Case]
     op_files: list[Path]
     split: Split
-    # The ids that the --known file reaches, and a warning for each entry that reaches none.
+    # The ids that the --known file reaches.
     known_ids: set[str]
-    stale: list[str]
+    warnings: list[str]
 
 
 def _load(request: Request) -> _Loaded:
     selection, problems = request.selection, Problems()
     index, count = parse_shard(selection.shard or "1/1")
-    known: list[Known] = []
+    known, warnings = None, list[str]()
     if request.known is not None:
         from opbench.cases.known import read_known
 
@@ -96,11 +99,15 @@ def _load(request: Request) -> _Loaded:
     op_files = [*selection.op_files, *backends.operator_files(request.backend)]
     # The shard is taken here, since its report says where its cases stand in the whole.
     whole = load_suite(replace(selection, op_files=op_files, shard=None), check_memory=False)
+    if request.failed:
+        from opbench.runner.failed import only_failed
+
+        whole, warnings = only_failed(whole, request.failed, bool(request.baselines))
     positions = [at for at, case in enumerate(whole.cases) if count == 1 or shard_of(case.id, count) == index]
     cases, known_ids = [], set()
     for case in map(whole.cases.__getitem__, positions):
-        if entry := next((each for each in known if each.matches(case.id)), None):
-            case = entry.applied(case)
+        if known and (entries := known.matching(case.id)):
+            case = entries[0].applied(case)
             known_ids.add(case.id)
         cases.append(request.tolerance.applied(case))
     # A remote worker has its own memory, programs and folders.
@@ -114,11 +121,11 @@ def _load(request: Request) -> _Loaded:
     else:
         backends.check_backend(request.backend, cases)
     # Under --id, as in a repro command, the other files may not have been given.
-    unused = [] if selection.ids else [each for each in known if not any(map(each.matches, whole.all_ids))]
-    stale = [f"{each.place}: the entry {shorten(each.pattern, 300)} is stale: it matches no case" for each in unused]
+    for entry in known.unused(whole.all_ids) if known and not selection.ids else ():
+        warnings.append(f"{entry.place}: the entry {shorten(entry.pattern, 300)} is stale: it matches no case")
     digest = hashlib.sha256("\n".join(sorted(case.id for case in whole.cases)).encode()).hexdigest()[:16]
     split = Split(digest, tuple(positions), Limits(request.strict, request.max_skips))
-    return _Loaded(replace(whole, cases=cases), op_files, split, known_ids, stale)
+    return _Loaded(replace(whole, cases=cases), whole.cases, op_files, split, known_ids, warnings)
 
 
 def _files_but(known: Path, paths: Sequence[Path]) -> list[Path]:
@@ -146,14 +153,13 @@ class Run:
             from opbench.runner.outputs import prepare_folder
 
             if request.is_remote:
-                raise OpbenchError(
-                    "--save-outputs cannot go with a remote --cluster, whose workers keep the outputs"
-                )
+                raise OpbenchError("--save-outputs cannot go with a remote --cluster, whose workers keep the outputs")
             prepare_folder(request.save_outputs, request.backend)
         self._results: list[CaseResult] = []
-        self._warnings = list(self._loaded.stale)
+        self._warnings = list(self._loaded.warnings)
         if self._baseline:
-            self._warnings += self._baseline.warnings(request.backend.name, self.suite.all_ids, request.selection.ids)
+            self._warnings += self._baseline.misfits(request.backend.name, self._loaded.whole, self.suite.cases)
+            self._warnings += self._baseline.vanished(self.suite.all_ids, request.selection.ids)
 
     def _start(self, cases: Sequence[Case], options: RunOptions) -> Generator[CaseResult, None, None]:
         if self._request.cluster is None:

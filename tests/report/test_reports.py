@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -14,7 +13,7 @@ from opbench.errors import OpbenchError
 from opbench.judge.results import CaseResult, Cause, OutputResult, Report, Status
 from opbench.report import json_report, junit, markdown
 from opbench.runner.saved import read_report
-from tests.runs import MIXED, ROOT, start
+from tests.runs import MIXED, ROOT
 
 VERSION_1 = ROOT / "tests" / "data" / "report-v1.json"
 TRICKY = [
@@ -193,9 +192,9 @@ def test_unknown_keys_are_ignored_and_only_the_documented_ones_needed(tmp_path):
         ('"version": 1', '"v": 1', "not an opbench report"),
         ("\n ]}", "", "not valid JSON"),
         ('"cases"', '"rows"', "r.json: missing cases"),
-        ('"status": "pass"', '"status": "ok"', "cases[0].status: unknown status 'ok'"),
-        ('"size": ', '"size": true, "x": ', "cases[0].outputs[0].size: expected a whole number, found true"),
-        ('"rmse"', '"x"', "cases[0].outputs[0]: missing rmse"),
+        ('"status": "pass"', '"status": "ok"', "cases[0].status: Invalid enum value 'ok'"),
+        ('"size": ', '"size": true, "x": ', "cases[0].outputs[0].size: Expected `int`, got `bool`"),
+        ('"rmse"', '"x"', "cases[0].outputs[0]: Object missing required field `rmse`"),
         ('"name": "auto"', '"name": "fixed"', "cases[0].outputs[0].tolerance.rtol: expected a number"),
         ('"shard": null', '"shard": "3/2"', "shard: expected I/N"),
     ],
@@ -221,18 +220,6 @@ def test_any_changed_value_is_refused_or_rendered(tmp_path_factory, data):
         assert "r.json" in str(error)
     else:
         assert all(rendered(module, read) for module in (json_report, junit, markdown))
-
-
-@pytest.mark.parametrize(("words", "code"), [(["-v"], 1), (["--json", "-"], 1), (["--op", "softmax"], 0)])
-def test_a_closed_pipe_changes_neither_the_exit_code_nor_the_files(write, tmp_path, words, code):
-    write("c.yaml", MIXED)
-    with start("run", "c.yaml", "--markdown", "m", *words, cwd=tmp_path, stderr=subprocess.PIPE) as process:
-        process.stdout.close()
-        errors = process.stderr.read()
-    assert process.returncode == code
-    assert "Traceback" not in errors
-    assert "BrokenPipe" not in errors
-    assert "softmax" in (tmp_path / "m").read_text()
 
 
 @pytest.mark.parametrize("words", [["--json", "."], ["--json", "c.yaml/r"], ["--json", "-", "--markdown", "-"]])

@@ -1,9 +1,15 @@
 import json
 import shlex
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from opbench.cases import known
+from opbench.cases.nodes import Place
+from opbench.runner.spelling import backend_identity
 from tests.runs import MIXED
 
 CASES = """
@@ -239,3 +245,143 @@ def test_a_run_may_not_write_over_its_baseline(cli, based):
     assert outcome.code == 2
     assert "is an input of this command" in outcome.err
     assert Path("base.json").read_bytes() == before
+
+
+KERNEL = "import numpy as np\ndef cumsum(x):\n    y = x.astype('f4').cumsum(-1)\n    {}\n    return y.astype(x.dtype)\n"
+
+
+def all_warnings(outcome):
+    return outcome.json["warnings"] + [each for case in outcome.json["cases"] for each in case["warnings"]]
+
+
+@pytest.mark.parametrize(("change", "status"), [("skip=later", "SKIP"), ("xfail=known", "XFAIL")])
+def test_a_pass_that_is_no_longer_checked_is_noticed(write, based, change, status):
+    write("c.yaml", CASES.replace("name: second,", f"name: second, {change.replace('=', ': ')}, rtol: 0, atol: 0,"))
+    outcome = based("--strict")
+    assert (outcome.code, statuses(outcome)) == (1, ["pass", status.lower()])
+    assert all_warnings(outcome) == [f"it is {status} now, but PASS in the baseline"]
+
+
+def test_an_incomplete_baseline_is_pointed_out(based):
+    Path("base.json").write_text(Path("base.json").read_text().replace('"complete": true', '"complete": false'))
+    assert "base.json is incomplete" in all_warnings(based())[0]
+
+
+def test_a_baseline_that_covers_other_shards_or_cases_is_pointed_out(cli, write):
+    def warnings(*more):
+        return all_warnings(cli("run", "c.yaml", "--baseline", "1.json", "--json", "-", *more))
+
+    write("c.yaml", "{op: cumsum, dtype: float32, shape: [2, 3], seed: [1, 2, 3, 4, 5, 6]}")
+    for index in (1, 2):
+        cli("run", "c.yaml", "--shard", f"{index}/2", "--json", f"{index}.json")
+    assert warnings() == ["the baseline lacks shard 2/2, whose cases were not compared"]
+    assert warnings("--shard", "1/2") == warnings("--baseline", "2.json") == []
+    cli("run", "c.yaml", "-k", "seed=1", "--json", "1.json")
+    assert warnings("-k", "seed=2") == ["the baseline has none of the selected cases, so nothing was compared"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ("y *= 1.002", "y *= 1.0021", "xfail"),
+        ("y *= 1.002", "y *= np.nan", "regressed"),
+        ("y[0, 0] = np.nan", "y *= np.nan", "regressed"),
+    ],
+)
+def test_a_known_failure_may_not_grow(cli, write, before, after, status):
+    write("c.yaml", "{op: cumsum, dtype: float32, shape: [4, 50], xfail: a little off}")
+    write("k.py", KERNEL.format(before))
+    assert cli("run", "c.yaml", "--backend", "k.py", "--json", "base.json").code == 0
+    write("k.py", KERNEL.format(after))
+    outcome = cli("run", "c.yaml", "--backend", "./k.py:cumsum", "--baseline", "base.json", "--json", "-")
+    assert (statuses(outcome), all_warnings(outcome)) == ([status], [])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ("k.py", "{here}/sub/../k.py", True),
+        ("pkg.k", "./pkg/k.py:cumsum", True),
+        ("sim:k.py", "sim:./k.py", True),
+        ("dump:out/", "dump:./out", True),
+        ("exec:./prog  -n '3'", "exec:{here}/prog -n 3", True),
+        ("k.py", "k.py:faster", False),
+        ("k.py", "old/k.py", False),
+        ("k.py", "sim:k.py", False),
+        ("torch", "torch.py", False),
+        ("exec:./prog -n 3", "exec:./prog -n 4", False),
+    ],
+)
+def test_a_backend_is_known_by_any_spelling(first, second, is_same):
+    one, other = (backend_identity(name.format(here=Path.cwd()), ["cumsum"]) for name in (first, second))
+    assert (one == other) == is_same
+
+
+@pytest.mark.parametrize("entry", ["xfail: false", "skip: no", "xfail: Off", "skip: False"])
+def test_false_in_a_known_file_is_an_exception_to_later_entries(cli, write, entry):
+    write("c.yaml", WORSE.replace("0.5", "1e-6"))
+    write("known.yaml", f'{FIRST}: {{{entry}}}\n"*": {{xfail: narrow sums}}')
+    outcome = cli("run", "c.yaml", "--known", "known.yaml", "--json", "-")
+    assert (outcome.code, statuses(outcome)) == (1, ["fail", "xfail"])
+
+
+def known_file(patterns):
+    return known.KnownFile([known.Known(pattern, "skip", "x", Place("k", n)) for n, pattern in enumerate(patterns)])
+
+
+@given(st.lists(st.text("ab*?[]!", max_size=6), max_size=20), st.text("ab[]", max_size=5))
+def test_known_entries_match_as_globs_do(patterns, identifier):
+    found = [entry.pattern for entry in known_file(patterns).matching(identifier)]
+    assert found == [pattern for pattern in patterns if fnmatchcase(identifier, pattern)]
+
+
+@pytest.mark.parametrize("pattern", ["op/c-float16-seed={}", "op/*-seed={}", "*float*={}"])
+def test_an_id_is_tried_on_few_known_entries(pattern, monkeypatch):
+    tried = []
+    monkeypatch.setattr(known, "fnmatchcase", lambda *pair: tried.append(pair) or fnmatchcase(*pair))
+    assert known_file(map(pattern.format, range(500))).unused(f"op/c-float16-seed={n}" for n in range(500)) == []
+    assert len(tried) < 4 * 500
+
+
+def test_failed_runs_only_what_broke_the_gate(cli, write):
+    write("c.yaml", MIXED)
+    cli("run", "c.yaml", "--json", "r.json")
+    again = cli("run", "c.yaml", "--failed", "r.json", "--json", "-")
+    assert (statuses(again), again.json["warnings"]) == (["fail"] * 2, [])
+    assert statuses(cli("run", "c.yaml", "--failed", "r.json", "-k", "float16", "--json", "-")) == ["fail"]
+    write("c.yaml", MIXED.replace("[float32, float16]", "float32"))
+    assert "lack 1 of its failures" in cli("run", "c.yaml", "--failed", "r.json").err
+    assert "none of its failures" in cli("run", "c.yaml", "--failed", "r.json", "--op", "softmax").err
+
+
+def test_failed_is_never_green_for_nothing(cli, write, based):
+    outcome = cli("run", "c.yaml", "--failed", "base.json")
+    assert (outcome.code, "no case broke the gate" in outcome.err) == (2, True)
+    write("c.yaml", WORSE)
+    write("r.json", based("-x").out)
+    outcome = cli("run", "c.yaml", "--failed", "r.json", "--json", "-")
+    assert [("incomplete" in each, "--baseline" in each) for each in all_warnings(outcome)] == [(1, 0), (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["run", "absent.yaml"],
+        ["run", "c.yaml", "--backend", "absent.py"],
+        ["run", "c.yaml", "--rtol", "1"],
+        ["run", "c.yaml", "--html", "."],
+        ["run", "c.yaml", "--markdown", "c.yaml"],
+        ["report", "absent.json"],
+        ["audit", "absent.yaml"],
+        ["compare", "absent.npy", "absent.npy"],
+    ],
+)
+def test_no_earlier_report_outlives_a_command_that_judges_nothing(cli, based, words):
+    assert cli(*words, "--json", "base.json").code == 2
+    assert not Path("base.json").exists()
+    assert Path("c.yaml").exists()
+
+
+def test_a_report_may_be_merged_over_itself_and_survives_an_error(cli, based):
+    assert cli("report", "base.json", "absent.json", "--json", "base.json").code == 2
+    assert cli("report", "base.json", "--json", "base.json").code == cli("report", "base.json").code == 0

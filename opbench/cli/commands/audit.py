@@ -14,13 +14,14 @@ def command(**options: Any) -> int:
 
     Prints the score, the case that caught each fault, and for each survivor a case to paste.
     """
+    destinations = shared.destinations_from(options)
     from opbench.cases.select import load_suite
     from opbench.cli.output import console_for
     from opbench.report.audit import print_audit, render_json
     from opbench.report.progress import progress_bar
     from opbench.runner.audit.score import audit, groups_of
 
-    destinations, override = shared.destinations_from(options), shared.tolerance_from(options)
+    override = shared.tolerance_from(options)
     suite = load_suite(shared.selection_from(options))
     with progress_bar(len(groups_of(suite))) as advance:
         result = audit(suite, override, options["tags"][:1], advance)

@@ -22,16 +22,7 @@ def command(**options: Any) -> int:
     from opbench.golden.compare import compare_files
 
     destinations = shared.destinations_from(options)
-    if options["json_path"] is not None:
-        _refuse_overwriting(options)
     stated = {key: options[key] for key in ("dtype", "expected_dtype", "shape")}
     report = compare_files(options["actual"], options["expected"], shared.tolerance_from(options), **stated)
     deliver(report, destinations, options)
     return report.exit_code
-
-
-def _refuse_overwriting(options: shared.Options) -> None:
-    from os.path import realpath
-
-    if realpath(options["json_path"]) in (realpath(options["actual"]), realpath(options["expected"])):
-        raise click.UsageError("--json would overwrite a file that is being compared")

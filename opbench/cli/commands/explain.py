@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from opbench.cli import options as shared
+from opbench.cli import streams
 
 
 @click.command()
@@ -16,11 +17,13 @@ def command(**options: Any) -> int:
     Select exactly one case, usually with --id. If it fails, the kernel is run again on smaller shapes.
     """
     from opbench.report.explain import print_explanation
+    from opbench.report.progress import progress_bar
     from opbench.report.terminal import make_console
     from opbench.runner.explain import explain
     from opbench.runner.suite import Request
 
     request = Request(shared.selection_from(options), shared.backend_from(options), shared.tolerance_from(options))
-    explanation = explain(request)
-    print_explanation(make_console(sys.stdout), make_console(sys.stderr), explanation)
+    with progress_bar(1):
+        explanation = explain(request)
+    print_explanation(make_console(streams.stdout()), make_console(sys.stderr), explanation)
     return explanation.report.exit_code

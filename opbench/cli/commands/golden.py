@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from opbench.cli import options as shared
+from opbench.cli import streams
 
 
 @click.command()
@@ -42,4 +43,4 @@ def command(**options: Any) -> int:
         say(make_console(sys.stderr), f"warning: {warning}", "yellow")
     if options["prune"]:
         findings = chain(findings, store.prune(root, suite.all_ids))
-    return print_findings(make_console(sys.stdout), findings, checking=checking)
+    return print_findings(make_console(streams.stdout()), findings, checking=checking)

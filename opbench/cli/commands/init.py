@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from opbench.cli import options as shared
+from opbench.cli import streams
 
 
 @click.command()
@@ -18,10 +19,10 @@ def command(folder: Path) -> None:
     from opbench.report.text import printable
 
     for path, written in write_starter(folder):
-        click.echo(printable(f"wrote {path}" if written else f"kept  {path}, which exists"))
+        streams.echo(printable(f"wrote {path}" if written else f"kept  {path}, which exists"))
     start = os.path.join(".", folder) if str(folder).startswith("-") else "" if folder == Path() else folder
     cases, kernels = (printable(shlex.quote(os.path.join(start, name))) for name in ("cases/", KERNEL_FILE))
-    click.echo(f"\nRun the cases on the simulator:\n  opbench run {cases}")
-    click.echo(
+    streams.echo(f"\nRun the cases on the simulator:\n  opbench run {cases}")
+    streams.echo(
         f"Then on the kernel file, where your own kernels go:\n  opbench run {cases} --tag core --backend {kernels}"
     )

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from opbench.cli import options as shared
+from opbench.cli import streams
 
 
 @click.command()
@@ -11,4 +12,4 @@ def command(**options: Any) -> None:
     """Print the ids of cases, one a line."""
     from opbench.cases.select import load_suite
 
-    click.echo("".join(f"{case.id}\n" for case in load_suite(shared.selection_from(options)).cases), nl=False)
+    streams.echo(*(case.id for case in load_suite(shared.selection_from(options)).cases))

@@ -1,9 +1,9 @@
-import sys
 from pathlib import Path
 
 import click
 
 from opbench.cli import options as shared
+from opbench.cli import streams
 from opbench.errors import OpbenchError
 
 
@@ -21,8 +21,8 @@ def command(name: str | None, op_files: tuple[Path, ...]) -> None:
 
     user_ops = load_operators(op_files)
     if name is None:
-        print_operators(make_console(sys.stdout), [*map(ops.builtin, ops.builtin_names()), *user_ops.values()])
+        print_operators(make_console(streams.stdout()), [*map(ops.builtin, ops.builtin_names()), *user_ops.values()])
     elif op := find_operator(name, user_ops):
-        print_operator(make_console(sys.stdout), op, faults.applicable(op))
+        print_operator(make_console(streams.stdout()), op, faults.applicable(op))
     else:
         raise OpbenchError(unknown_operator(name, user_ops))

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,7 +9,7 @@ from opbench.cli import options as shared
 @click.argument("reports", nargs=-1, required=True, type=shared.PATH, metavar="REPORT.json...")
 @shared.verbosity_options
 @shared.report_options
-def command(reports: tuple[Path, ...], **options: Any) -> int:
+def command(**options: Any) -> int:
     """Merge JSON reports and render them again.
 
     The exit code is that of the whole run. A missing shard fails it.
@@ -19,8 +18,7 @@ def command(reports: tuple[Path, ...], **options: Any) -> int:
     from opbench.runner.merge import merge_reports
 
     destinations = shared.destinations_from(options)
-    destinations.spare(reports, but="--json")
-    report = merge_reports(reports)
+    report = merge_reports(options["reports"])
     deliver(report, destinations, options)
     # The missing shards may hold every case that is not skipped.
     return report.exit_code if report.complete else 1

@@ -10,12 +10,15 @@ from opbench.errors import OpbenchError
 
 COUNT = click.IntRange(1)
 FACTOR = click.FloatRange(1)
-_RUNNING = ("seeds", "repeat", "jobs", "stop_at_failure", "cluster", "save_outputs")
+_RUNNING = ("failed", "seeds", "repeat", "jobs", "stop_at_failure", "cluster", "save_outputs")
 _GATING = ("known", "baselines", "baseline_factor", "max_skips", "strict")
 
 
 @click.command()
 @shared.selection_options
+@click.option(
+    "--failed", multiple=True, type=shared.PATH, metavar="REPORT.json", help="Only cases that broke the gate there."
+)
 @shared.tolerance_options
 @shared.backend_options
 @click.option("--seeds", type=COUNT, default=1, metavar="N", help="Run each case on N seeds.")
@@ -44,29 +47,24 @@ def command(**options: Any) -> int:
     Each PATH is a case file, or a folder that is searched for .yaml and .yml files.
     """
     started = time.perf_counter()
+    destinations = shared.destinations_from(options)
     from opbench.cli.output import deliver
     from opbench.judge.results import Report
     from opbench.report.progress import progress_bar
     from opbench.runner.suite import Request, Run
 
-    destinations = shared.destinations_from(options)
     request = Request(
         shared.selection_from(options),
         shared.backend_from(options),
         shared.tolerance_from(options),
         **{key: options[key] for key in (*_RUNNING, *_GATING)},
     )
-    named = [*options["paths"], *options["op_files"], options["known"] or "", options["backend"].rsplit(":", 1)[0]]
-    # A regressed run that replaced its own baseline would pass when retried.
-    destinations.spare([*named, *request.baselines])
     try:
         run = Run(request)
     except KeyboardInterrupt:
-        # An earlier run's reports must not be taken for this one's.
         with suppress(OpbenchError):
             deliver(Report(request.backend.name, complete=False, shard=request.shard), destinations, options)
         return INTERRUPTED
-    destinations.spare({case.origin.source for case in run.suite.cases})
     interrupted = False
     try:
         with progress_bar(len(run.suite.cases), enabled=not options["quiet"]) as advance:

@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from opbench.cli import options as shared
+from opbench.cli import streams
 
 
 @click.command()
@@ -13,4 +14,4 @@ def command(op_files: tuple[Path, ...]) -> None:
     from opbench.cases.schema import case_file_schema
     from opbench.formula.declare import load_operators
 
-    click.echo(json.dumps(case_file_schema(load_operators(op_files)), indent=2))
+    streams.echo(json.dumps(case_file_schema(load_operators(op_files)), indent=2))

@@ -41,11 +41,11 @@ def check_backend(spec: BackendSpec, cases: Sequence[Case]) -> None:
     elif spec.kind == "exec":
         from opbench.backends.program import check_program
 
-        check_program(spec.argument)
+        check_program(spec)
     elif spec.kind == "dump":
         from opbench.backends.dump import check_dump
 
-        check_dump(Path(spec.argument))
+        check_dump(Path(spec.argument), spec.files, cases)
 
 
 def open_backend(spec: BackendSpec) -> Backend:

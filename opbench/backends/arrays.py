@@ -1,76 +1,82 @@
-"""Handing stored tensors to a Python kernel as NumPy arrays or torch tensors, and taking its arrays back."""
+"""The two kinds of array that a Python kernel can take: NumPy's, and torch tensors on a device.
+
+Memory is handled as *bits*, signed integers of the element's size, which every device can copy and fill.
+"""
 
 import sys
+import tempfile
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from opbench.arrays.formats import BFLOAT16, FORMATS, Array, Shape, format_of, poisoned
-from opbench.errors import CaseError, OpbenchError
-
-# Padded rows start at multiples of this many elements, as a pitched allocation's do.
-_PITCH = 16
-
-
-def backing(stored: Array, layout: str) -> Array:
-    """The memory behind a tensor of this layout, in row-major order."""
-    if layout == "padded" and stored.ndim:
-        width = stored.shape[-1]
-        padded = poisoned((*stored.shape[:-1], (width // _PITCH + 1) * _PITCH), format_of(stored))
-        padded[..., :width] = stored
-        return padded
-    return stored.swapaxes(-1, -2) if layout == "transposed" and stored.ndim > 1 else stored
+from opbench.arrays.formats import Array, Format, as_numpy, format_of, from_numpy, poisoned
+from opbench.arrays.torch import from_torch, is_torch, to_torch, torch_dtype, torch_format
+from opbench.arrays.views import View
+from opbench.errors import CaseError, Declined, OpbenchError
 
 
-def laid_out(memory: Any, layout: str, shape: Shape) -> Any:
-    """The tensor as a view of its backing. It is taken on the device, since a transfer would drop the strides."""
-    if layout == "padded" and shape:
-        return memory[..., : shape[-1]]
-    return memory.swapaxes(-1, -2) if layout == "transposed" and len(shape) > 1 else memory[...]
+def bits_of(stored: Array) -> Array:
+    return stored.view(f"i{stored.itemsize}")
 
 
-def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+def poison_bits(fmt: Format) -> int:
+    return int(bits_of(poisoned((1,), fmt))[0])
 
 
 def to_stored(name: str, value: Any) -> Array:
     """A kernel's array as a stored tensor of its own dtype, which may share its memory."""
     if not hasattr(value, "__array__"):
         raise CaseError(f"{name} is of type {type(value).__name__}, where an array is expected")
-    if not _is_torch(value):
-        value = np.asarray(value)
-    dtype = str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
-    if dtype not in FORMATS:
-        raise CaseError(f"{name} has dtype {dtype}, which is not one of {', '.join(FORMATS)}")
-    if _is_torch(value):
-        value = value.detach().resolve_neg().cpu()
-        value = (value.view(sys.modules["torch"].int16) if dtype == BFLOAT16.name else value).numpy()
-    return value.view(np.uint16) if dtype == BFLOAT16.name else value.astype(dtype, copy=False)
+    return from_torch(value, name) if is_torch(value) else from_numpy(np.asarray(value), name)
 
 
-def fill_with_nan(value: Any) -> None:
+def poison(value: Any) -> None:
+    """Fill an array that a kernel has returned with NaN or a marker."""
     # A read-only array cannot be a buffer that a kernel writes to, and a failed device is reported by the next call.
     with suppress(ValueError, RuntimeError):
-        if _is_torch(value):
-            with sys.modules["torch"].inference_mode():
-                value.detach().fill_(float("nan"))
+        if is_torch(value):
+            torch, fmt = sys.modules["torch"], torch_format(value.dtype)
+            with torch.inference_mode():
+                value.detach().view(getattr(torch, f"int{8 * fmt.itemsize}")).fill_(poison_bits(fmt))
         elif isinstance(value, np.ndarray):
-            value.fill(np.nan)
+            value[...] = as_numpy(poisoned((), format_of(from_numpy(np.empty(0, value.dtype)))))
 
 
 class NumpyArrays:
     def prepare(self) -> None:
         """Raises OpbenchError if the device cannot be used."""
 
-    def place(self, stored: Array) -> Any:
-        """A fresh row-major copy where the kernel runs."""
-        copy = np.array(stored, order="C")
-        if format_of(stored) != BFLOAT16:
-            return copy
-        import ml_dtypes
+    def bits(self, stored: Array) -> Array:
+        """A stored tensor as this library lays it out, still on the host."""
+        return bits_of(stored)
 
-        return copy.view(ml_dtypes.bfloat16)
+    def allocate(self, count: int, itemsize: int) -> Any:
+        """Flat bits where the kernel runs."""
+        return np.empty(count, f"i{itemsize}")
+
+    def allocate_sparse(self, count: int, itemsize: int) -> Any:
+        """The same, of which the host pays only for the pages that are touched."""
+        try:
+            # Anonymous memory would count against the system's limit even if it were never touched.
+            with tempfile.TemporaryFile() as holes:
+                return np.asarray(np.memmap(holes, f"i{itemsize}", "w+", shape=count))
+        except OSError as error:
+            raise Declined(f"cannot map the {count * itemsize:,} bytes that the strides span: {error}") from None
+
+    def strided(self, memory: Any, view: View) -> Any:
+        size = memory.itemsize
+        return np.ndarray(view.shape, memory.dtype, memory, view.offset * size, [each * size for each in view.strides])
+
+    def typed(self, bits: Any, fmt: Format) -> Any:
+        return bits.view(fmt.numpy_dtype)
+
+    def write(self, target: Any, bits: Array) -> None:
+        target[...] = bits
+
+    def read(self, bits: Any) -> Array:
+        """On the host, and maybe the same memory."""
+        return np.asarray(bits)
 
     def synchronize(self) -> None:
         """Wait for work that the kernel has only queued."""
@@ -97,10 +103,34 @@ class TorchArrays(NumpyArrays):
             cause = str(error).strip().partition("\n")[0]
             raise OpbenchError(f"--device {self._device}: PyTorch cannot use it: {cause}") from None
 
-    def place(self, stored: Array) -> Any:
-        is_bfloat16 = format_of(stored) == BFLOAT16
-        host = self._torch.from_numpy(np.require(stored.view(np.int16) if is_bfloat16 else stored, None, ["C", "W"]))
-        return (host.view(self._torch.bfloat16) if is_bfloat16 else host).to(self._device, copy=True)
+    def bits(self, stored: Array) -> Array:
+        return self.read(to_torch(stored).view(self._torch.int8)) if format_of(stored).bits == 4 else bits_of(stored)
+
+    def allocate(self, count: int, itemsize: int) -> Any:
+        return self._torch.empty(count, dtype=getattr(self._torch, f"int{8 * itemsize}"), device=self._device)
+
+    def allocate_sparse(self, count: int, itemsize: int) -> Any:
+        if self._torch.device(self._device).type == "cpu":
+            return self._torch.from_numpy(super().allocate_sparse(count, itemsize))
+        try:
+            return self.allocate(count, itemsize)
+        except self._torch.cuda.OutOfMemoryError:
+            raise Declined(
+                f"{self._device} has no room for the {count * itemsize:,} bytes that the strides span"
+            ) from None
+
+    def strided(self, memory: Any, view: View) -> Any:
+        return memory.as_strided(view.shape, view.strides, view.offset)
+
+    def typed(self, bits: Any, fmt: Format) -> Any:
+        # Detached, it is no view of the bits to autograd.
+        return bits.view(torch_dtype(fmt)).detach()
+
+    def write(self, target: Any, bits: Array) -> None:
+        target.copy_(to_torch(bits))
+
+    def read(self, bits: Any) -> Array:
+        return np.asarray(bits.cpu().numpy())
 
     def synchronize(self) -> None:
         if hasattr(self._module, "synchronize"):

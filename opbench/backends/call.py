@@ -1,4 +1,4 @@
-"""Calling a Python kernel on one case, and checking the form of what it returns."""
+"""Calling a Python kernel on one case."""
 
 import inspect
 import os
@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from opbench.arrays.files import convert, same_elements, shape_text
-from opbench.arrays.formats import Array, Format, format_of, widen
-from opbench.backends.arrays import NumpyArrays, backing, fill_with_nan, laid_out, to_stored
+from opbench.arrays.formats import Array, format_of
+from opbench.arrays.views import View
+from opbench.backends.arrays import NumpyArrays, poison, to_stored
 from opbench.backends.base import DECLINING_STATUS, Execution
+from opbench.backends.placing import GuardedOutput, PlacedInput
+from opbench.backends.returned import OutputNotOffered, as_declared, by_name, wider_warning
 from opbench.backends.stale import nan_in_new_memory
 from opbench.cases.case import Case, value_text
-from opbench.errors import CaseError, Declined, suggest
+from opbench.errors import CaseError, Declined
 from opbench.formula.operator import Problem, Slot
 
 Kernel = Callable[..., Any]
@@ -24,13 +24,20 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _TRACEBACK_FRAMES = 8
 
 
-class OutputNotOffered(CaseError):
-    """A required output is absent, or narrower than declared."""
+@dataclass(frozen=True)
+class Given:
+    values: Array
+    view: View
+    optional: bool
+    # Whether a forward pass would have saved it, and whether it really is computed from x here.
+    is_saved: bool
+    is_derived: bool
 
 
 @dataclass(frozen=True)
 class Output:
     slot: Slot
+    is_judged: bool
     required: bool
     often_wider: bool
 
@@ -41,25 +48,32 @@ class Call:
 
     op: str
     torch_kernel: str
-    inputs: dict[str, Array]
-    layouts: dict[str, str]
-    attributes: dict[str, Any]
-    defaults: dict[str, Any]
-    # Every output in order, with None for one that the case turns off.
-    outputs: dict[str, Output | None]
+    inputs: dict[str, Given]
+    absent: tuple[str, ...]
+    # The attributes and the params, and those of them that a kernel cannot be expected to guess.
+    settings: dict[str, Any]
+    stated: tuple[str, ...]
+    outputs: dict[str, Output]
     saturates: bool
 
     @staticmethod
     def of(case: Case, problem: Problem) -> "Call":
-        outputs = {t.name: Output(case.slots[t.name], t.name in case.required, t.often_wider) for t in case.op.outputs}
+        op, inputs = case.op, {}
+        for tensor in op.inputs:
+            if source := case.inputs.get(name := tensor.name):
+                view, is_saved = source.view(case.slots[name].shape), tensor.derive is not None
+                inputs[name] = Given(problem.inputs[name], view, tensor.optional, is_saved, source.is_derived)
         return Call(
-            case.op.name,
-            case.op.torch_kernel,
-            dict(problem.inputs),
-            {name: source.layout for name, source in case.inputs.items()},
-            dict(case.attributes),
-            {attribute.name: attribute.default for attribute in case.op.attributes},
-            {name: output if name in case.tolerances else None for name, output in outputs.items()},
+            op.name,
+            op.torch_kernel,
+            inputs,
+            tuple(tensor.name for tensor in op.inputs if tensor.name not in inputs),
+            {**case.attributes, **case.params},
+            (*(each.name for each in op.attributes if case.attributes[each.name] != each.default), *case.params),
+            {
+                t.name: Output(case.slots[t.name], t.name in case.tolerances, t.name in case.required, t.often_wider)
+                for t in op.outputs
+            },
             case.precision.saturates,
         )
 
@@ -86,20 +100,44 @@ class Caller:
     def _run(self, kernel: Kernel, call: Call) -> Execution:
         # A kernel that keeps its output buffer must fill it again.
         while self._last_outputs:
-            fill_with_nan(self._last_outputs.pop())
+            poison(self._last_outputs.pop())
         positional, keywords = _parameters(kernel, call)
-        taken = {*positional, *keywords}
-        before = {name: backing(tensor, call.layouts[name]) for name, tensor in call.inputs.items() if name in taken}
-        memory = {name: self._arrays.place(tensor) for name, tensor in before.items()}
-        views = {name: laid_out(memory[name], call.layouts[name], call.inputs[name].shape) for name in memory}
-        given = views | call.attributes
-        with nan_in_new_memory(self._arrays, [output.slot for output in call.outputs.values() if output]):
+        arrays, taken = self._arrays, {*positional, *keywords}
+        unseen = {name: each for name, each in call.inputs.items() if name not in taken}
+        if lacking := [name for name, each in unseen.items() if each.optional]:
+            raise Declined(f"the kernel has no parameter named {', '.join(lacking)}, which this case gives")
+        placed = {
+            name: PlacedInput(arrays, each.values, each.view) for name, each in call.inputs.items() if name in taken
+        }
+        guarded = {name: GuardedOutput(arrays, name, each.slot) for name, each in call.outputs.items() if name in taken}
+        handed = {name: each.tensor for name, each in guarded.items()}
+        given = (
+            dict.fromkeys(call.absent) | {name: each.tensor for name, each in placed.items()} | handed | call.settings
+        )
+        with nan_in_new_memory(arrays, [output.slot for output in call.outputs.values() if output.is_judged]):
             returned = kernel(*(given[name] for name in positional), **{name: given[name] for name in keywords})
-            self._arrays.synchronize()
+            arrays.synchronize()
 
-        outputs, warnings = {}, _unseen_attributes(call, taken)
-        for name, value in _by_name(returned, list(call.outputs)).items():
-            if (output := call.outputs[name]) is None or (value is None and not output.required):
+        if returned is None and not handed:
+            names = ", ".join(call.outputs)
+            raise CaseError(f"the kernel returned None; it must return its outputs ({names}), or take them by name")
+        values = by_name(returned, list(call.outputs))
+        outputs, warnings = self._collected(
+            call, values | {name: handed[name] for name in handed if values[name] is None}
+        )
+        return Execution(
+            outputs,
+            warnings=(*_untold(call, taken), *warnings),
+            changed_inputs=tuple(name for name, each in placed.items() if each.is_changed()),
+            violations=tuple(violation for each in guarded.values() for violation in each.violations()),
+            recomputed=frozenset(name for name, each in unseen.items() if each.is_derived),
+        )
+
+    def _collected(self, call: Call, values: Mapping[str, Any]) -> tuple[dict[str, Array], list[str]]:
+        """The outputs to judge, and warnings."""
+        outputs, warnings = {}, []
+        for name, value in values.items():
+            if not (output := call.outputs[name]).is_judged or (value is None and not output.required):
                 continue
             if value is None:
                 raise OutputNotOffered(f"the kernel did not return {name}, which this case requires")
@@ -107,17 +145,10 @@ class Caller:
             self._last_outputs.append(value)
             outputs[name] = as_declared(name, stored, output.slot, call.saturates)
             if (found := format_of(stored)) != output.slot.format and not output.often_wider:
-                declared = output.slot.format.name
-                warnings.append(f"{name} is {found.name}, wider than the declared {declared}; it is judged as that")
+                warnings.append(wider_warning(name, found, output.slot.format))
         if not outputs:
             raise OutputNotOffered("the kernel returned none of the outputs that this case checks")
-        changed = tuple(name for name in memory if not same_bits(before[name], to_stored(name, memory[name])))
-        return Execution(outputs, warnings=tuple(warnings), changed_inputs=changed)
-
-
-def same_bits(first: Array, second: Array) -> bool:
-    bits = f"u{first.itemsize}"
-    return first.dtype == second.dtype and np.array_equal(first.view(bits), second.view(bits))
+        return outputs, warnings
 
 
 def describe(error: BaseException) -> str:
@@ -132,12 +163,14 @@ def describe(error: BaseException) -> str:
 
 def _parameters(kernel: Kernel, call: Call) -> tuple[list[str], list[str]]:
     """The names that the kernel takes by position, and by keyword."""
-    valid = [*call.inputs, *call.attributes]
+    # Outputs and absent inputs go only to a kernel that names them.
+    usual = [*call.inputs, *call.settings]
+    valid = [*usual, *call.absent, *call.outputs]
     try:
         # A torch module's own signature is (*args, **kwargs).
         parameters = inspect.signature(getattr(kernel, "forward", kernel)).parameters.values()
     except (TypeError, ValueError):
-        raise CaseError(f"the kernel has no signature; wrap it in a function of {', '.join(valid)}") from None
+        raise CaseError(f"the kernel has no signature; wrap it in a function of {', '.join(usual)}") from None
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if unknown := [each.name for each in named if each.name not in valid and each.default is each.empty]:
         raise CaseError(
@@ -146,46 +179,17 @@ def _parameters(kernel: Kernel, call: Call) -> tuple[list[str], list[str]]:
         )
     positional = [each.name for each in named if each.kind is each.POSITIONAL_ONLY and each.name in valid]
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    wanted = valid if takes_all else [each.name for each in named if each.name in valid]
+    wanted = dict.fromkeys([*(usual if takes_all else ()), *(each.name for each in named if each.name in valid)])
     return positional, [name for name in wanted if name not in positional]
 
 
-def _unseen_attributes(call: Call, taken: set[str]) -> list[str]:
+def _untold(call: Call, taken: set[str]) -> list[str]:
+    facts = {name: f"is {value_text(call.settings[name])}" for name in call.stated}
+    facts |= {
+        name: "has values of its own" for name, each in call.inputs.items() if each.is_saved and not each.is_derived
+    }
     return [
-        f"the kernel has no parameter named {name}, so it was not told that {name} is {value_text(value)}"
-        for name, value in call.attributes.items()
-        if name not in taken and value != call.defaults[name]
+        f"the kernel has no parameter named {name}, so it was not told that {name} {fact}"
+        for name, fact in facts.items()
+        if name not in taken
     ]
-
-
-def _by_name(returned: Any, names: list[str]) -> dict[str, Any]:
-    if returned is None:
-        raise CaseError(f"the kernel returned None; it must return its outputs ({', '.join(names)})")
-    if isinstance(returned, Mapping):
-        for key in returned:
-            if key not in names:
-                raise CaseError(f"the kernel returned {key!r}, which is not an output; {suggest(str(key), names)}")
-        return {name: returned.get(name) for name in names}
-    values = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if len(values) > len(names):
-        raise CaseError(f"the kernel returned {len(values)} values, but the outputs are {', '.join(names)}")
-    return dict.fromkeys(names) | dict(zip(names, values, strict=False))
-
-
-def as_declared(name: str, stored: Array, slot: Slot, saturates: bool) -> Array:
-    """A copy in the declared shape and dtype."""
-    if not same_elements(stored.shape, slot.shape):
-        raise CaseError(f"{name} has shape {shape_text(stored.shape)}, where {shape_text(slot.shape)} is expected")
-    found = format_of(stored)
-    if not found.holds(slot.format):
-        raise OutputNotOffered(f"{name} has dtype {found.name}, which is narrower than the declared {slot.format.name}")
-    flat = np.array(stored, order="C").reshape(-1)
-    if saturates and found != slot.format:
-        flat = _saturated(flat, slot.format)
-    return convert(flat, slot.format).reshape(slot.shape)
-
-
-def _saturated(stored: Array, fmt: Format) -> Array:
-    """Only what the narrowing itself would overflow. The kernel's own Inf and NaN stay to be judged."""
-    values = widen(stored, np.float64)
-    return np.where(np.isfinite(values), values.clip(-fmt.largest, fmt.largest), values)

@@ -1,17 +1,18 @@
 """Outputs that were made elsewhere from golden inputs, and copied back."""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from opbench.arrays.files import open_tensor
-from opbench.arrays.formats import BFLOAT16, FLOAT32, Array, widen
-from opbench.arrays.layout import golden_file, output_file
-from opbench.backends.base import Backend, Execution
-from opbench.backends.call import as_declared
+from opbench.arrays.files import little_endian, open_tensor
+from opbench.arrays.formats import FLOAT32, Array, widen
+from opbench.arrays.layout import golden_file, input_file, output_file
+from opbench.backends.base import Backend, Execution, untested_layouts
+from opbench.backends.returned import as_declared, wider_warning
 from opbench.cases.case import Case
 from opbench.errors import CaseError, OpbenchError
 from opbench.formula.operator import Problem, Tensor
@@ -20,9 +21,18 @@ from opbench.golden.encoding import tensor_hash
 from opbench.golden.manifest import Manifest
 
 
-def check_dump(folder: Path) -> None:
+def check_dump(folder: Path, files: Mapping[str, str], cases: Sequence[Case]) -> None:
     if not os.path.isdir(folder):
         raise OpbenchError(f"dump:{folder}: no such folder; it should hold ID/output/NAME.npy or .bin for each case")
+    if len(cases) > 1 and all(_is_sample(folder, files, case) for case in cases):
+        raise OpbenchError(f"dump:{folder} holds the outputs of one case, but {len(cases)} are selected; use --id")
+
+
+def _is_sample(folder: Path, files: Mapping[str, str], case: Case) -> bool:
+    """Whether the folder is one case's own, with no folder for each id."""
+    return not os.path.isdir(folder / case.op.name) and any(
+        os.path.exists(folder / p) for p in ("output", *files.values())
+    )
 
 
 class DumpBackend(Backend):
@@ -31,11 +41,24 @@ class DumpBackend(Backend):
 
     def run(self, case: Case, problem: Problem) -> Execution:
         try:
-            return self._read(self._root / case.id, case, problem)
+            if not _is_sample(self._root, self._files, case):
+                return self._read(self._root / case.id, case, problem)
+            self._check_sample_inputs(case, problem)
+            return self._read(self._root, case, problem)
         except OpbenchError as error:
             raise CaseError(str(error)) from None
         except OSError as error:
             raise CaseError(f"{error.filename}: cannot read: {error.strerror}") from None
+
+    def _check_sample_inputs(self, case: Case, problem: Problem) -> None:
+        """A sample makes its own inputs, and they need not be the case's."""
+        for name, tensor in problem.inputs.items():
+            path, slot = self._root / self._files.get(name, input_file(name)), case.slots[name]
+            if path.exists():
+                found = open_tensor(path, slot.format, slot.shape).read(slot.format)
+                if not np.array_equal(little_endian(found), little_endian(tensor)):
+                    advice = f"to judge the sample's own, add --set inputs.{name}.file={shlex.quote(str(path))}"
+                    raise CaseError(f"{path} holds other values than the case's {name}; {advice}")
 
     def _read(self, folder: Path, case: Case, problem: Problem) -> Execution:
         if not folder.is_dir():
@@ -52,7 +75,7 @@ class DumpBackend(Backend):
                     raise CaseError(f"{path} is a golden's expected file, not a kernel's output")
                 outputs[tensor.name], noted = _output(path, tensor, case)
                 warnings += noted
-        return Execution(outputs, warnings=tuple(warnings))
+        return Execution(outputs, warnings=(*warnings, *untested_layouts(case, "a dump does not show its strides")))
 
     def _find(self, folder: Path, name: str, case: Case) -> Path | None:
         places = [self._files[name]] if name in self._files else [f"output/{name}.npy", output_file(name)]
@@ -104,18 +127,13 @@ def _output(path: Path, tensor: Tensor, case: Case) -> tuple[Array, list[str]]:
     """The stored output, under the rules for a Python kernel's, and any warning."""
     slot = case.slots[tensor.name]
     file, declared = open_tensor(path, slot.format, slot.shape), slot.format
-    if file.holds_integers:
-        raise CaseError(
-            f"{path}: {tensor.name} has dtype {file.file_dtype.name}, but the case declares {declared.name}"
-        )
+    if file.format.is_float != declared.is_float:
+        raise CaseError(f"{path}: {tensor.name} has dtype {file.format.name}, but the case declares {declared.name}")
     values = file.read().reshape(slot.shape)
     if file.format == declared:
         return values, []
     rounded = as_declared(str(path), values, slot, case.precision.saturates)
-    # A .npy file cannot say bfloat16, so float32 is its usual carrier.
-    is_carrier = (declared, file.format) == (BFLOAT16, FLOAT32) and np.array_equal(widen(rounded), values, True)
-    if tensor.often_wider or is_carrier:
-        return rounded, []
-    return rounded, [
-        f"{tensor.name} is {file.format.name}, wider than the declared {declared.name}; it is judged as that"
-    ]
+    # A .npy file cannot name bfloat16 or a float8, so float32 is their usual carrier.
+    is_unnamed = declared.numpy_dtype.isbuiltin != 1
+    is_carrier = is_unnamed and file.format == FLOAT32 and np.array_equal(widen(rounded), values, True)
+    return rounded, [] if tensor.often_wider or is_carrier else [wider_warning(tensor.name, file.format, declared)]

@@ -17,6 +17,8 @@ def check_options(spec: BackendSpec, cases: Sequence[Case]) -> None:
         raise OpbenchError(f"--device {spec.device} needs --backend torch, or a Python kernel with --arrays torch")
     if spec.files and spec.kind not in ("exec", "dump"):
         raise OpbenchError(f"--file is for the exec: and dump: backends, but the backend is {spec.name}")
+    if spec.extra_files and spec.kind != "exec":
+        raise OpbenchError(f"--extra-file is for the exec: backend, but the backend is {spec.name}")
     # A shard or a repro command may leave out the operator that a --file is meant for.
     operators = {*map(ops.builtin, ops.builtin_names()), *(case.op for case in cases)} if spec.files and cases else ()
     known = {tensor.name for op in operators for tensor in op.tensors}

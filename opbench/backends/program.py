@@ -8,14 +8,15 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from opbench.arrays.files import shape_text, write_raw
+from opbench.arrays.files import little_endian, shape_text, write_raw
 from opbench.arrays.formats import Array
-from opbench.arrays.layout import input_file, output_file
-from opbench.backends.base import Backend, BackendSpec, Execution
+from opbench.arrays.layout import FOLDERS, input_file, output_file
+from opbench.backends.base import Backend, BackendSpec, Execution, untested_layouts
 from opbench.backends.process import Process
 from opbench.cases.case import Case, value_text
 from opbench.errors import CaseError, OpbenchError
@@ -23,7 +24,7 @@ from opbench.formula.operator import Problem, Slot
 
 _DESCRIPTION = "case.json"
 _DESCRIPTION_VERSION = 1
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PLACEHOLDER = re.compile(r"\{(\w+)(?:\.(-?[0-9]{1,9}))?\}")
 
 
 def command_words(command: str) -> list[str]:
@@ -38,7 +39,11 @@ def command_words(command: str) -> list[str]:
     return words
 
 
-def check_program(command: str) -> None:
+def check_program(spec: BackendSpec) -> None:
+    for path, source in spec.extra_files.items():
+        if not _PLACEHOLDER.search(source) and not os.path.isfile(source):
+            raise OpbenchError(f"--extra-file {path}={source}: {source} is not a file")
+    command = spec.argument
     program = command_words(command)[0]
     if _PLACEHOLDER.search(program) or shutil.which(_program_path(program)):
         return
@@ -50,14 +55,35 @@ def _program_path(word: str) -> str:
     return os.path.abspath(word if os.path.isfile(word) else shutil.which(word) or word)
 
 
-def _expanded(words: list[str], case: Case, own_paths: Collection[str]) -> list[str]:
-    values = {name: value_text(value) for name, value in case.attributes.items()}
+def _filled(word: str, case: Case) -> str:
+    """With its placeholders replaced."""
+    values = {name: value_text(value) for name, value in {**case.attributes, **case.params}.items()}
     values |= {"dtype": case.dtype.name, "shape": "x".join(map(str, case.shape))}
-    program, *arguments = (_PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words)
-    # An old input/ or output/ in the working folder must not stand in for the case's own.
+    shapes = {name: slot.shape for name, slot in case.slots.items()} | {"shape": case.shape}
+
+    def replaced(found: re.Match[str]) -> str:
+        whole, name, axis = found.group(0, 1, 2)
+        if axis is None or name not in shapes:
+            return values.get(name, whole) if axis is None else whole
+        if not -len(shapes[name]) <= int(axis) < len(shapes[name]):
+            raise CaseError(f"{whole}: the shape {shape_text(shapes[name])} has no axis {axis}")
+        return str(shapes[name][int(axis)])
+
+    return _PLACEHOLDER.sub(replaced, word)
+
+
+def _expanded(words: list[str], case: Case, own_paths: Collection[str]) -> list[str]:
+    # An old input/ or output/ in or above the working folder must not stand in for the case's own.
     own = {str(part) for path in own_paths for part in (Path(path), *Path(path).parents[:-1])}
-    is_outside = {word: os.path.exists(word) and os.path.normpath(word) not in own for word in arguments}
-    return [_program_path(program), *(os.path.abspath(word) if is_outside[word] else word for word in arguments)]
+    own |= {os.path.join(os.pardir, path) for path in own if Path(path).parts[0] in FOLDERS}
+
+    def argument(word: str) -> str:
+        text = _filled(word, case)
+        # A placeholder alone is a value, even beside a folder named float16.
+        is_path = not _PLACEHOLDER.fullmatch(word) and os.path.exists(text) and os.path.normpath(text) not in own
+        return os.path.abspath(text) if is_path else text
+
+    return [_program_path(_filled(words[0], case)), *map(argument, words[1:])]
 
 
 class ProgramBackend(Backend):
@@ -70,18 +96,22 @@ class ProgramBackend(Backend):
     def run(self, case: Case, problem: Problem) -> Execution:
         paths = {name: input_file(name) for name in case.inputs} | {name: output_file(name) for name in case.tolerances}
         paths = {name: self._spec.files.get(name, path) for name, path in paths.items()}
-        if len({*paths.values(), _DESCRIPTION}) <= len(paths):
-            raise CaseError("--file gives a tensor the path of another of the case's files")
+        own_paths = [*paths.values(), *self._spec.extra_files, _DESCRIPTION]
+        if len(set(own_paths)) < len(own_paths):
+            raise CaseError("--file or --extra-file gives the path of another of the case's files")
         try:
             with tempfile.TemporaryDirectory(prefix="opbench-", ignore_cleanup_errors=True) as name:
-                folder = Path(name)
+                folder = _make_folder(Path(name), own_paths)
                 _write_case(folder, case, problem, paths)
-                prints = self._execute(_expanded(self._words, case, [*paths.values(), _DESCRIPTION]), folder)
+                for path, source in self._spec.extra_files.items():
+                    shutil.copy(_filled(source, case), folder / path)
+                prints = self._execute(_expanded(self._words, case, own_paths), folder)
                 outputs = _read_outputs(folder, case, paths, prints)
                 changed = [name for name, tensor in problem.inputs.items() if not _holds(folder / paths[name], tensor)]
         except OSError as error:
             raise CaseError(f"cannot exchange files with the program: {error}") from None
-        return Execution(outputs, changed_inputs=tuple(changed))
+        warnings = untested_layouts(case, "a program gets row-major files")
+        return Execution(outputs, warnings=warnings, changed_inputs=tuple(changed))
 
     def _execute(self, command: list[str], folder: Path) -> list[str]:
         with self._lock:
@@ -102,9 +132,19 @@ class ProgramBackend(Backend):
             self._process.stop()
 
 
+def _make_folder(parent: Path, paths: Collection[str]) -> Path:
+    """The program's working folder. Samples that run in their build folder find its ../input and ../output too."""
+    folder = parent / "case"
+    for name in {*FOLDERS, *map(os.path.dirname, paths)}:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for name in FOLDERS:
+        # Windows lets few users make links.
+        with suppress(OSError):
+            (parent / name).symlink_to(folder / name, target_is_directory=True)
+    return folder
+
+
 def _write_case(folder: Path, case: Case, problem: Problem, paths: dict[str, str]) -> None:
-    for parent in {"input", "output", *(os.path.dirname(path) for path in paths.values())}:
-        (folder / parent).mkdir(parents=True, exist_ok=True)
     for name, tensor in problem.inputs.items():
         with open(folder / paths[name], "wb") as stream:
             write_raw(stream, tensor)
@@ -117,6 +157,7 @@ def _write_case(folder: Path, case: Case, problem: Problem, paths: dict[str, str
         "id": case.id,
         "op": case.op.name,
         "attributes": dict(case.attributes),
+        **({"params": dict(case.params)} if case.params else {}),
         "inputs": {name: tensors[name] for name in case.inputs},
         "outputs": {name: tensors[name] for name in case.tolerances},
     }
@@ -138,11 +179,11 @@ def _read(folder: Path, path: str, slot: Slot) -> Array:
     if (size := (folder / path).stat().st_size) != slot.bytes:
         declared = f"{slot.format.name} {shape_text(slot.shape)}"
         raise CaseError(f"{path} has {size} bytes, where {declared} needs {slot.bytes} bytes")
-    raw = np.fromfile(folder / path, np.dtype(slot.format.storage).newbyteorder("<"))
-    return raw.astype(slot.format.storage, copy=False).reshape(slot.shape)
+    bits = f"u{slot.format.itemsize}"
+    return np.fromfile(folder / path, f"<{bits}").astype(bits, copy=False).view(slot.format.storage).reshape(slot.shape)
 
 
 def _holds(path: Path, tensor: Array) -> bool:
     if not path.is_file() or path.stat().st_size != tensor.nbytes:
         return False
-    return np.array_equal(np.fromfile(path, f"<u{tensor.itemsize}"), tensor.reshape(-1).view(f"u{tensor.itemsize}"))
+    return np.array_equal(np.fromfile(path, np.uint8), little_endian(tensor))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from opbench.errors import OpbenchError, shorten, suggest
+from opbench.errors import OpbenchError, nearest, shorten
 
-_FORMS = "sim, torch, FILE.py, FILE.py:function, package.module, exec:COMMAND or dump:DIR"
+_FORMS = "sim, sim:FILE.py, torch, FILE.py, FILE.py:function, package.module, exec:COMMAND or dump:DIR"
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Source:
         elif not all(map(str.isidentifier, self.place.split("."))):
             raise OpbenchError(f"unknown backend {shorten(self.place)}; the forms are {_FORMS}")
         elif _top_level(self.place.partition(".")[0]) is None:
-            nearest = suggest(self.place, ["sim", "torch"]).partition("(")[0]
-            hint = nearest if nearest.startswith("did") else ""
+            meant = nearest(self.place, ["sim", "torch"])
+            hint = f"did you mean '{meant}'? " if meant else ""
             raise OpbenchError(f"unknown backend {self.place}: no such module; {hint}the forms are {_FORMS}")
 
     def operator_file(self) -> Path | None:

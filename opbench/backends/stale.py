@@ -1,6 +1,7 @@
 """Making memory that a kernel never writes hold NaN, and not an earlier right answer."""
 
 import ctypes
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -8,12 +9,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from opbench.arrays.formats import poisoned
-from opbench.backends.arrays import NumpyArrays
+from opbench.backends.arrays import NumpyArrays, poison_bits
 from opbench.formula.operator import Slot
 
 _M_PERTURB = -6
-# glibc fills new memory with the complement of the low byte, and all ones is NaN in every format.
+# glibc fills new memory with the complement of the low byte, and all ones is NaN in every format of 16 bits or more.
 _ALL_ONES = 0x100
 # NumPy and glibc each keep up to 7 freed blocks of each size up to about this, and hand them out as they are.
 _SMALL_BYTES = 1100
@@ -29,12 +29,7 @@ def _mallopt() -> Any:
 @contextmanager
 def nan_in_new_memory(arrays: NumpyArrays, outputs: Iterable[Slot]) -> Iterator[None]:
     """Caching allocators, such as a GPU's, are left with freed blocks of NaN in the outputs' sizes."""
-    blocks = []
-    for slot in outputs:
-        nans = poisoned(slot.shape, slot.format)
-        blocks += [nans, *(arrays.place(nans) for _ in range(_block_count(slot)))]
-        del nans
-    del blocks
+    _free_poisoned_blocks(arrays, outputs)
     mallopt = None if "MALLOC_PERTURB_" in os.environ else _mallopt()
     if mallopt is None:
         yield
@@ -46,5 +41,11 @@ def nan_in_new_memory(arrays: NumpyArrays, outputs: Iterable[Slot]) -> Iterator[
         mallopt(_M_PERTURB, 0)
 
 
-def _block_count(slot: Slot) -> int:
-    return _SMALL_BLOCKS if slot.bytes <= _SMALL_BYTES else _LARGE_BLOCKS
+def _free_poisoned_blocks(arrays: NumpyArrays, outputs: Iterable[Slot]) -> None:
+    blocks = []
+    for slot in outputs:
+        bits, count = poison_bits(slot.format), _SMALL_BLOCKS if slot.bytes <= _SMALL_BYTES else _LARGE_BLOCKS
+        # One is on the host, whatever the device.
+        for allocator in (NumpyArrays(), *[arrays] * count):
+            blocks.append(allocator.allocate(math.prod(slot.shape), slot.format.itemsize))
+            blocks[-1][...] = bits

@@ -10,7 +10,8 @@ from typing import IO, Any
 
 from opbench.backends.arrays import NumpyArrays, arrays_for
 from opbench.backends.base import Execution
-from opbench.backends.call import Call, Caller, Kernel, OutputNotOffered, describe
+from opbench.backends.call import Call, Caller, Kernel, describe
+from opbench.backends.returned import OutputNotOffered
 from opbench.backends.source import Source, search_working_folder
 from opbench.errors import CaseError, Declined, OpbenchError, suggest
 from opbench.formula.declare import import_file, operator_of
@@ -67,7 +68,7 @@ class TorchKernels:
             raise Declined(f"PyTorch does not offer this: {error}") from None
         except CaseError as error:
             cause = str(error.__cause__).partition("\n")[0]
-            is_mixed = len({tensor.dtype for tensor in call.inputs.values()}) > 1
+            is_mixed = len({each.values.dtype for each in call.inputs.values()}) > 1
             if is_mixed and isinstance(error.__cause__, RuntimeError) and "type" in cause:
                 raise Declined(f"PyTorch does not take this mix of dtypes: {cause}") from None
             raise

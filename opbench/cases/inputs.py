@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opbench.arrays.files import little_endian
 from opbench.arrays.formats import Array
 from opbench.arrays.generate import generate
 from opbench.cases.case import Case
@@ -45,9 +46,5 @@ def inputs_hash(case: Case, inputs: Mapping[str, Array]) -> str:
         elif source.is_derived:
             digest.update(repr(sorted(item for item in case.attributes.items() if item[0] != "epsilon")).encode())
         else:
-            digest.update(_little_endian(inputs[name]).data)
+            digest.update(little_endian(inputs[name]).data)
     return digest.hexdigest()[:32]
-
-
-def _little_endian(stored: Array) -> Array:
-    return stored.reshape(-1).view(f"u{stored.itemsize}").astype(f"<u{stored.itemsize}", copy=False)

@@ -127,3 +127,14 @@ def test_a_program_that_one_case_lacks_is_that_cases_error(run, cli):
 def test_a_command_that_cannot_work_is_refused(run, cli, arguments, message):
     outcome = cli("run", "c.yaml", "--backend", *arguments)
     assert outcome.code == 2 and message in outcome.err
+
+
+def test_an_extra_file_is_copied_into_the_folder(run, write):
+    write("tiling/2x3.bin", "blob")
+    options = ["--extra-file", "../input/input_tiling.bin=tiling/{shape}.bin"]
+    assert run("assert open('input/input_tiling.bin').read() == 'blob'", options=options).code == 0
+    (case,) = run(options=[*options, "--set", "shape=[4]"]).json["cases"]
+    assert case["status"] == "error" and "tiling/4.bin" in case["message"]
+    for text in ("a.bin=absent.bin", "../a.bin=c.yaml", "a.bin"):
+        outcome = run(options=["--extra-file", text])
+        assert outcome.code == 2 and f"--extra-file {text}: " in outcome.err

@@ -52,13 +52,18 @@ class DumpBackend(Backend):
 
     def _check_sample_inputs(self, case: Case, problem: Problem) -> None:
         """A sample makes its own inputs, and they need not be the case's."""
+        differing = {}
         for name, tensor in problem.inputs.items():
             path, slot = self._root / self._files.get(name, input_file(name)), case.slots[name]
             if path.exists():
                 found = open_tensor(path, slot.format, slot.shape).read(slot.format)
                 if not np.array_equal(little_endian(found), little_endian(tensor)):
-                    advice = f"to judge the sample's own, add --set inputs.{name}.file={shlex.quote(str(path))}"
-                    raise CaseError(f"{path} holds other values than the case's {name}; {advice}")
+                    differing[name] = f"--set {shlex.quote(f'inputs.{name}.file={path}')}"
+        if differing:
+            raise CaseError(
+                f"{self._root} holds other values of {', '.join(differing)} than the case; "
+                f"to judge the sample's own, add {' '.join(differing.values())}"
+            )
 
     def _read(self, folder: Path, case: Case, problem: Problem) -> Execution:
         if not folder.is_dir():

@@ -90,7 +90,7 @@ def check(
     __tracebackhide__ = True
     from opbench import backends
     from opbench.cases.load import cases_from
-    from opbench.cases.nodes import Problems
+    from opbench.cases.nodes import ErrorLog
     from opbench.cases.select import refuse_oversized
     from opbench.runner.case import RunOptions
     from opbench.runner.local import run_locally
@@ -103,7 +103,7 @@ def check(
             raise OpbenchError(f"op must be an operator's name or a formula decorated with opbench.operator: {op!r}")
         op, user_ops = own.name, {own.name: own}
     cases = cases_from({"op": op, "shape": shape, "dtype": dtype, **keys}, user_ops, source="check")
-    problems = Problems()
+    problems = ErrorLog()
     refuse_oversized(cases, problems)
     problems.raise_any()
     backends.check_backend(spec, cases)

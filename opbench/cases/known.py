@@ -10,7 +10,7 @@ from pathlib import Path
 from opbench.cases import nodes
 from opbench.cases.case import Case
 from opbench.cases.kinds import REASON
-from opbench.cases.nodes import Node, Place, Problems
+from opbench.cases.nodes import ErrorLog, Node, Place
 from opbench.errors import shorten, suggest
 
 _KINDS = ("xfail", "skip")
@@ -56,7 +56,7 @@ class KnownFile:
 
 def read_known(path: Path) -> KnownFile:
     """An empty file has no entries."""
-    problems, entries = Problems(), []
+    problems, entries = ErrorLog(), []
     for document in nodes.read_documents(path, problems) or ():
         if not isinstance(document.value, dict):
             message = f"expected id globs, each like {_EXAMPLE}, found {document.describe()}"
@@ -69,7 +69,7 @@ def read_known(path: Path) -> KnownFile:
     return KnownFile(entries)
 
 
-def _entry(pattern: str, node: Node, place: Place, problems: Problems) -> Known | None:
+def _entry(pattern: str, node: Node, place: Place, problems: ErrorLog) -> Known | None:
     if pattern in _KINDS:
         problems.add(place, f"the id glob comes first, and {pattern} under it: {_EXAMPLE}")
         return None

@@ -29,6 +29,10 @@ def _group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return apply
 
 
+def _split_keys(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(key.strip() for text in texts for key in text.split(",")))
+
+
 ops_option = click.option(
     "--ops", "op_files", multiple=True, type=PATH, metavar="FILE.py", help="Load your own operators."
 )
@@ -60,7 +64,7 @@ backend_options = _group(
         "--backend",
         default="sim",
         metavar="KERNEL",
-        help="sim (default), torch, FILE.py[:function], package.module, exec:COMMAND or dump:DIR.",
+        help="sim (default), torch, FILE.py[:function], package.module, sim:FILE.py, exec:COMMAND or dump:DIR.",
     ),
     click.option(
         "--arrays",
@@ -77,6 +81,13 @@ backend_options = _group(
         help="Seconds that your kernel may take on a case (300).",
     ),
     file_option,
+    click.option(
+        "--extra-file",
+        "extra_files",
+        multiple=True,
+        metavar="PATH=SOURCE",
+        help="Copy SOURCE to PATH in an exec: program's folder; SOURCE may hold placeholders.",
+    ),
 )
 json_option = click.option("--json", "json_path", type=REPORT_PATH, help="Write a JSON report; - is stdout.")
 report_options = _group(
@@ -87,7 +98,14 @@ report_options = _group(
 )
 verbosity_options = _group(
     click.option("-q", "--quiet", is_flag=True, help="Only failures and the summary."),
-    click.option("-v", "--verbose", is_flag=True, help="Every row, and the tiling plan."),
+    click.option("-v", "--verbose", is_flag=True, help="Every row, tiling plan and failure."),
+    click.option(
+        "--by",
+        multiple=True,
+        callback=_split_keys,
+        metavar="KEY[,KEY]",
+        help="Group the summary table by op, dtype, shape, name, cause or a swept key (op,dtype).",
+    ),
 )
 
 
@@ -111,11 +129,12 @@ def files_from(options: Options) -> dict[str, str]:
 
 
 def backend_from(options: Options) -> "BackendSpec":
+    from opbench.arrays.layout import parse_extra_files
     from opbench.backends.base import BackendSpec
 
-    return BackendSpec(
-        options["backend"], options["arrays"], options["device"], options["timeout"], files_from(options)
-    )
+    name, arrays, device, timeout = (options[key] for key in ("backend", "arrays", "device", "timeout"))
+    extra_files = parse_extra_files(options["extra_files"])
+    return BackendSpec(name, arrays, device, timeout, files_from(options), extra_files=extra_files)
 
 
 def destinations_from(options: Options) -> "Destinations":
@@ -136,8 +155,8 @@ def _inputs(options: Options) -> list[str]:
     named = [str(each) for each in values if isinstance(each, Path)] + [options.get("backend", "")]
     if "paths" in options:
         from opbench.cases.load import find_files
-        from opbench.cases.nodes import Problems
+        from opbench.cases.nodes import ErrorLog
 
-        named += map(str, find_files(options["paths"], Problems()))
+        named += map(str, find_files(options["paths"], ErrorLog()))
     # As in FILE.py:function, sim:FILE.py and FILE.npz:NAME.
     return [part for name in named for part in (name, name.rpartition(":")[0], name.partition(":")[2])]

@@ -20,10 +20,11 @@ def console_for(destinations: Destinations) -> Console:
 
 def deliver(report: Report, destinations: Destinations, options: Options, seconds: float | None = None) -> None:
     verbosity = options.get("verbose", 0) - options.get("quiet", 0)
+    by = options.get("by", ())
     try:
         with finishing_first():
-            destinations.write(report)
+            destinations.write(report, by)
     finally:
         # Tables that cannot be written leave the exit code the gate's.
         with suppress(OSError):
-            print_report(console_for(destinations), make_console(sys.stderr), report, verbosity, seconds)
+            print_report(console_for(destinations), make_console(sys.stderr), report, verbosity, seconds, by)

@@ -130,6 +130,8 @@ class CaseResult:
     diagnosis_error: str | None = None
     # Of an ERROR.
     culprit: Culprit | None = None
+    # The case's name, seed, attributes and swept keys, as an id spells them.
+    settings: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TextIO
@@ -13,6 +13,8 @@ from opbench.judge.results import Report
 
 # Each option's module has `render(report)`, which yields the text in parts.
 _MODULES = {"--json": "json_report", "--junit-xml": "junit", "--markdown": "markdown", "--html": "html"}
+# These also take the keys of the summary table.
+_WITH_SUMMARY = ("--markdown", "--html")
 _STDOUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 _DESCRIPTOR = re.compile(r"/dev/stderr|/(dev|proc/self)/fd/\d+")
 
@@ -51,12 +53,13 @@ class Destinations:
     def uses_stdout(self) -> bool:
         return "-" in self._paths.values()
 
-    def write(self, report: Report) -> None:
+    def write(self, report: Report, by: Sequence[str] = ()) -> None:
         """Every report that can be written is, even if another cannot."""
         problems: list[str] = []
         for option in sorted(self._paths, key=lambda option: self._paths[option] == "-"):
+            render = import_module(f"opbench.report.{_MODULES[option]}").render
             try:
-                self.write_text(option, import_module(f"opbench.report.{_MODULES[option]}").render(report))
+                self.write_text(option, render(report, by) if option in _WITH_SUMMARY else render(report))
             except OpbenchError as error:
                 problems += error.problems
         if problems:

@@ -4,17 +4,20 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
 from opbench import __version__
 from opbench.judge.results import BREAKS_THE_GATE, MAP_LEGEND, CaseResult, OutputResult, Picture, Report, Status
 from opbench.report import text
+from opbench.report.summary import NOTES, Group, Summary, failure_groups, summarize, warning_lines
 
 # A kernel's error can hold any amount of its output. The JSON report keeps all of it.
 _LONGEST_MESSAGE = 3000
-# Cases with details start folded in a report with more of them than this.
+# The first case of so many groups of failures starts unfolded.
 _MOST_OPEN = 20
+# Each case shows its own warnings too.
+_MOST_WARNINGS = 20
 _LEVELS = {glyph: level for level, glyph in enumerate(MAP_LEGEND)}
 # Each stands for two cells of a map.
 _PAIRS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
@@ -28,7 +31,7 @@ def _asset(name: str) -> str:
     return resources.files("opbench.report").joinpath(name).read_text(encoding="utf-8")
 
 
-def render(report: Report) -> Iterator[str]:
+def render(report: Report, by: Sequence[str] = ()) -> Iterator[str]:
     constants = {"legend": list(MAP_LEGEND.values()), "bins": text.ULP_BINS, "pairs": _PAIRS, "columns": text.COLUMNS}
     script = f"const OPBENCH = {json.dumps(constants)};\n{_asset('html_page.js')}"
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -41,21 +44,52 @@ def render(report: Report) -> Iterator[str]:
         f"<style>\n{_asset('html_page.css')}</style></head><body>\n"
     )
     yield _header(report)
+    groups = failure_groups(report.cases)
+    yield _summary(summarize(report.cases, by)) if report.cases else ""
+    yield _causes(groups) if groups else ""
     yield _filters(report)
-    cases = sorted(report.cases, key=lambda case: case.status not in BREAKS_THE_GATE)
     yield "<main>\n"
-    for number, case in enumerate(cases):
-        yield _case(case, is_open=number < _MOST_OPEN and case.status in BREAKS_THE_GATE)
+    for number, group in enumerate(groups):
+        yield _case(group.cases[0], f' id="group-{number}"' + " open" * (number < _MOST_OPEN))
+        yield from map(_case, group.cases[1:])
+    yield from (_case(case) for case in report.cases if case.status not in BREAKS_THE_GATE)
     yield f"</main>\n<footer>opbench {_safe(__version__)}</footer>\n<script>{script}</script></body></html>\n"
 
 
 def _header(report: Report) -> str:
     verdict = ("The gate holds", "The gate fails", "Nothing was judged")[report.exit_code]
-    notes = [*report.violations, *(f"warning: {warning}" for warning in report.warnings)]
+    warnings = warning_lines(report)
+    # Those about the whole run come last, and appear nowhere else.
+    of_cases = len(warnings) - len(report.warnings)
+    if of_cases > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:of_cases] = [f"and {of_cases - _MOST_WARNINGS} more warnings, shown with their cases"]
+    notes = _paragraphs(report.violations, "violation") + _paragraphs(warnings, "warning")
     return (
         f'<header><h1 class="{"pass" if report.passed else "fail"}">{verdict}</h1>\n'
-        f"<p>{_safe(text.summary_text(report))}</p>{_paragraphs(notes, 'note')}</header>\n"
+        f"<p>{_safe(text.summary_text(report))}</p>{notes}</header>\n"
     )
+
+
+def _summary(summary: Summary) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        kinds = (
+            "text"
+            if summary.is_text(at)
+            else "zero"
+            if cell == "0" and summary.status_at(at)
+            else summary.status_at(at)
+            for at, cell in enumerate(cells)
+        )
+        pairs = zip(kinds, cells, strict=True)
+        return "<tr>" + "".join(f'<{tag} class="{kind or ""}">{_safe(cell)}' for kind, cell in pairs) + "\n"
+
+    rows = row("th", summary.columns) + "".join(row("td", cells) for cells in summary.rows)
+    return f'<table id="summary">{rows}</table>{_paragraphs([" ".join(NOTES)], "note")}\n'
+
+
+def _causes(groups: Sequence[Group]) -> str:
+    items = (f'<li><a href="#group-{number}">{_safe(group.heading)}</a>' for number, group in enumerate(groups))
+    return f'<ul id="causes">{"".join(items)}</ul>\n'
 
 
 def _filters(report: Report) -> str:
@@ -77,7 +111,7 @@ def _paragraphs(lines: Iterable[str], kind: str = "") -> str:
     return "".join(f"{opening}{_safe(line)}</p>" for line in lines)
 
 
-def _case(case: CaseResult, is_open: bool) -> str:
+def _case(case: CaseResult, attributes: str = "") -> str:
     used = text.used_text(max(output.used for output in case.outputs)) if case.outputs else ""
     cause = f"<em>{_safe(case.causes[0].name)}</em>" if case.causes else ""
     message, half = case.message, _LONGEST_MESSAGE // 2
@@ -90,10 +124,10 @@ def _case(case: CaseResult, is_open: bool) -> str:
         "<tr>" + "".join(f"<td>{_safe(cell)}" for cell in text.output_cells(case, output)) for output in case.outputs
     )
     parts = [
-        f'<details data-status="{_safe(case.status)}" data-op="{_safe(case.op)}"{" open" * is_open}>',
+        f'<details data-status="{_safe(case.status)}" data-op="{_safe(case.op)}"{attributes}>',
         f"<summary><b>{_safe(case.status.upper())}</b> <code>{_safe(case.id)}</code> {cause}<i>{used}</i></summary>",
         _paragraphs(text.cause_lines(case, most=2), "cause"),
-        _paragraphs(filter(None, [message]), "log" if case.status == "error" else ""),
+        _paragraphs(filter(None, [message]), "log" if case.status == Status.ERROR else ""),
         f"<table>{rows}</table>" if rows else "",
         *map(_output, case.outputs),
         _paragraphs(notes, "note"),

@@ -1,20 +1,27 @@
-"""A Markdown summary for a CI job, failures first.
+"""A Markdown summary for a CI job: the table, then the failures.
 
 Users' text appears only as code, where no markup, link or mention is live.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report, Status
 from opbench.report import text
+from opbench.report.summary import NOTES, failure_groups, summarize, warnings_of
 
 Item = TypeVar("Item")
 
 # Bytes for each section. GitHub drops a job summary over 1 MiB, and these add up to less.
-_ROOM = {"violations": 20_000, "failures": 700_000, "warnings": 50_000, "operators": 30_000, "others": 200_000}
+_ROOM = {
+    "violations": 20_000,
+    "failures": 700_000,
+    "warnings": 50_000,
+    "summary": 30_000,
+    "groups": 20_000,
+    "others": 200_000,
+}
 _LONGEST_SPAN = 1000
 _LONGEST_BLOCK = 4000
 _VERDICTS = ("the gate holds", "the gate fails", "nothing was judged")
@@ -46,7 +53,7 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _header(columns: Sequence[str]) -> str:
-    left = ("case", "operator", "output", "tolerance", "status", "note")
+    left = ("case", "output", "tolerance", "status", "note")
     return _row(columns) + _row(":--" if column in left else "--:" for column in columns)
 
 
@@ -85,42 +92,45 @@ def _within(section: str, items: Sequence[Item], show: Callable[[Item], str]) ->
     yield "\n"
 
 
-def _warnings(report: Report) -> list[str]:
-    ids_by_warning: dict[str, list[str]] = {}
-    for case in report.cases:
-        for warning in case.warnings:
-            ids_by_warning.setdefault(warning, []).append(case.id)
-    lines = [f"- {_code(warning)}\n" for warning in report.warnings]
-    for warning, ids in ids_by_warning.items():
-        lines.append(f"- {_code(ids[0])}{f' and {len(ids) - 1} more' if ids[1:] else ''}: {_code(warning)}\n")
-    return lines
+def _warning(entry: tuple[str, int, str]) -> str:
+    first, more, warning = entry
+    cases = f"{_code(first)}{f' and {more} more' if more else ''}: " if first else ""
+    return f"- {cases}{_code(warning)}\n"
 
 
-def _operators(report: Report) -> Iterator[str]:
-    counts = Counter((case.op, case.status) for case in report.cases)
-    summary = report.summary
-    shown = [status for status in Status if summary[status]]
-    yield "### Operators\n\n" + _header(["operator", *shown])
-    ops = list(dict.fromkeys(case.op for case in report.cases))
-    yield from _within("operators", ops, lambda op: _row([_code(op), *(str(counts[op, each]) for each in shown)]))
+def _summary(report: Report, by: Sequence[str]) -> Iterator[str]:
+    summary = summarize(report.cases, by)
+
+    def row(cells: Sequence[str]) -> str:
+        return _row(_code(cell) if summary.is_text(at) else cell for at, cell in enumerate(cells))
+
+    columns = [*map(_code, summary.keys), *summary.columns[len(summary.keys) :]]
+    yield (
+        "### Summary\n\n" + _row(columns) + _row(":--" if summary.is_text(at) else "--:" for at in range(len(columns)))
+    )
+    yield from _within("summary", summary.rows, row)
+    yield " ".join(NOTES) + "\n\n"
 
 
-def render(report: Report) -> Iterator[str]:
+def render(report: Report, by: Sequence[str] = ()) -> Iterator[str]:
     yield f"## opbench: {_VERDICTS[report.exit_code]}\n\n{_code(text.summary_text(report))}\n\n"
     if not report.complete:
         yield "**The run is incomplete:** some cases were not judged.\n\n"
     if report.violations:
         yield from _within("violations", report.violations, lambda each: f"- **The gate fails:** {_code(each)}\n")
-    if failures := [case for case in report.cases if case.status in BREAKS_THE_GATE]:
-        yield "### Failures\n\n"
-        yield from _within("failures", failures, _failure)
-    if warnings := _warnings(report):
-        yield "### Warnings\n\n"
-        yield from _within("warnings", warnings, str)
     if report.cases:
-        yield from _operators(report)
+        yield from _summary(report, by)
+    if groups := failure_groups(report.cases):
+        yield "### Failures\n\n"
+        yield from _within("groups", groups, lambda group: f"- {_code(group.heading)}\n")
+        # One of each group comes first, so that a long report loses none of them.
+        failures = [group.cases[0] for group in groups] + [case for group in groups for case in group.cases[1:]]
+        yield from _within("failures", failures, _failure)
+    if warnings := warnings_of(report):
+        yield "### Warnings\n\n"
+        yield from _within("warnings", warnings, _warning)
     if others := [case for case in report.cases if case.status not in BREAKS_THE_GATE]:
-        others.sort(key=lambda case: case.status == "pass")
+        others.sort(key=lambda case: case.status == Status.PASS)
         yield f"<details><summary>{text.counted(len(others), 'case')} without a failure</summary>\n\n"
         yield _header(["case", *text.COLUMNS, "note"])
         yield from _within("others", others, _other)

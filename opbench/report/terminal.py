@@ -1,20 +1,17 @@
-"""Results on a terminal or a pipe: one table an operator, then the failures, then a summary."""
+"""Results on a terminal or a pipe: the rows or their summary, the failures by cause, then the verdict."""
 
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import TextIO
 
-from rich import box
-from rich.cells import cell_len
 from rich.console import Console
-from rich.segment import Segment
-from rich.table import Table
 from rich.text import Text
 
-from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
+from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report, Status
 from opbench.report import text
+from opbench.report.summary import NOTES, Group, failure_groups, summarize, warning_lines
+from opbench.report.table import Row, Table
 
 STYLES = {
     "PASS": "green",
@@ -23,10 +20,10 @@ STYLES = {
     **{status.upper(): "bold red" for status in BREAKS_THE_GATE},
 }
 PRE_CHECK_NOTE = "* A pre-check: the baseline is the formula evaluated in the compute dtype."
-# A run with more passing rows than this shows only the tightest of them, unless it is verbose.
-_MOST_PASSING_ROWS = 24
-_MOST_OPS_BY_DTYPE = 3
-_LEFT_ALIGNED = ("case", "output", "tolerance", "status")
+# A run with more rows than this is summed up, unless it is verbose.
+_MOST_ROWS = 24
+_MOST_LISTED = 5
+_TEXT_COLUMNS = ("case", "output", "tolerance", "status")
 
 
 def make_console(file: TextIO) -> Console:
@@ -46,24 +43,21 @@ def say(console: Console, message: str, style: str = "", indent: int = 0, wrap: 
         console.print(Text(shown, style))
 
 
-@dataclass
-class _Row:
-    # Empty on a case's later rows.
-    case: str
-    cells: list[str]
-    below: list[str] = field(default_factory=list)
+def _print_rows(console: Console, table: Table, rows: Iterable[Row]) -> None:
+    console.print(*table.head(), sep="\n")
+    for row in rows:
+        console.print(*table.lines(row), sep="\n")
+        for note in row.below:
+            say(console, note, "dim", indent=3)
 
 
-def _rows(case: CaseResult, verbose: bool, only: str | None = None) -> list[_Row]:
-    rows = [
-        _Row("", text.output_cells(case, each), text.standards_lines(each))
-        for each in case.outputs
-        if only in (None, each.name)
-    ]
-    if only is None:
-        rows += [_Row("", [name, *[""] * 4, "not checked", "", ""]) for name in case.not_checked]
-    rows = rows or [_Row("", [*[""] * 7, case.status.upper()])]
-    rows[0].case = case.id.removeprefix(f"{case.op}/")
+def _case_rows(case: CaseResult, verbose: bool) -> list[Row]:
+    rows = [Row(["", *text.output_cells(case, each)], below=text.standards_lines(each)) for each in case.outputs]
+    rows += [Row(["", name, *[""] * 4, "not checked", "", ""]) for name in case.not_checked]
+    rows = rows or [Row([*[""] * 8, case.status.upper()])]
+    for row in rows:
+        row.styles[len(text.COLUMNS)] = STYLES.get(row.cells[-1], "")
+    rows[0].cells[0] = case.id.removeprefix(f"{case.op}/")
     if case.message and case.status not in BREAKS_THE_GATE:
         rows[-1].below.append(case.message)
     if verbose and case.plan:
@@ -71,87 +65,74 @@ def _rows(case: CaseResult, verbose: bool, only: str | None = None) -> list[_Row
     return rows
 
 
-def _trimmed(segments: Iterable[Segment]) -> Text:
-    line = Text.assemble(*((each.text, each.style or "") for each in segments))
-    line.rstrip()
-    return line
-
-
-def _print_table(console: Console, rows: Sequence[_Row]) -> None:
-    """Where the case column does not fit, each case gets a line of its own above its rows."""
-    lines = [[text.printable(cell).replace("\n", " ") for cell in (row.case, *row.cells)] for row in rows]
-    headers = ["case", *text.COLUMNS]
-    widths = [max(map(cell_len, column)) for column in zip(headers, *lines, strict=True)]
-    names_cases = any(row.case for row in rows)
-    has_case_column = names_cases and sum(widths) + 2 * len(widths) - 2 <= console.width
-    if not has_case_column:
-        first = "case / output" if names_cases else " output"
-        headers, widths = [first, *headers[2:]], [max(widths[1] + 1, len(first)), *widths[2:]]
-    gap = 2 if sum(widths) + 2 * len(widths) - 2 <= console.width else 1
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
-    for header in headers:
-        table.add_column(header, justify="left" if header.split()[0] in _LEFT_ALIGNED else "right", no_wrap=True)
-    for name, output, *figures, status in lines:
-        cells = [name, output] if has_case_column else [f" {output}"]
-        table.add_row(*map(Text, [*cells, *figures]), Text(status, STYLES.get(status, "")))
-    options = console.options.update(width=sum(widths) + gap * len(widths))
-    rendered = [_trimmed(line) for line in console.render_lines(table, options, pad=False)]
-    for header_line in rendered[:2]:
-        console.print(header_line)
-    for row, line in zip(rows, rendered[2:], strict=True):
-        if row.case and not has_case_column:
-            say(console, row.case, wrap=False)
-        console.print(line)
-        for note in row.below:
-            say(console, note, "dim", indent=3)
-
-
 def print_case_table(console: Console, case: CaseResult) -> None:
     """One case's rows, with nothing between them."""
-    _print_table(console, [_Row("", row.cells) for row in _rows(case, verbose=False)])
+    rows = [
+        Row(row.cells[1:], {len(text.COLUMNS) - 1: row.styles[len(text.COLUMNS)]}) for row in _case_rows(case, False)
+    ]
+    is_text = [column in _TEXT_COLUMNS for column in text.COLUMNS]
+    _print_rows(console, Table(text.COLUMNS, is_text, rows, 0, console.width), rows)
 
 
-def _tightest(cases: Iterable[CaseResult], by_dtype: bool) -> list[_Row]:
-    """The passing row that uses most of its tolerance, or each dtype's."""
-    best: dict[str, tuple[float, CaseResult, str]] = {}
+def _print_listing(console: Console, cases: Sequence[CaseResult], verbose: bool) -> None:
+    """Every row, under its operator, in one layout."""
+    rows: dict[str, list[Row]] = {}
     for case in cases:
-        key = case.dtype if by_dtype else ""
-        for output in case.outputs:
-            if key not in best or output.used > best[key][0]:
-                best[key] = output.used, case, output.name
-    return [row for _, case, name in best.values() for row in _rows(case, False, name)]
-
-
-def print_tables(console: Console, cases: Sequence[CaseResult], verbose: bool = False) -> None:
-    by_op: dict[str, list[CaseResult]] = {}
-    for case in cases:
-        by_op.setdefault(case.op, []).append(case)
-    outputs = [output for case in cases for output in case.outputs]
-    is_long = sum(len(case.outputs) or 1 for case in cases if case.status not in BREAKS_THE_GATE) > _MOST_PASSING_ROWS
-    shows_all = verbose or not is_long or any(output.standards for output in outputs)
-    by_dtype = len(by_op) <= _MOST_OPS_BY_DTYPE
-    for op, group in by_op.items():
-        counts = Counter(case.status for case in group)
+        rows.setdefault(case.op, []).extend(_case_rows(case, verbose))
+    headers = ["case", *text.COLUMNS]
+    is_text = [column in _TEXT_COLUMNS for column in headers]
+    table = Table(headers, is_text, [row for each in rows.values() for row in each], 1, console.width)
+    for op, own in rows.items():
+        counts = Counter(case.status for case in cases if case.op == op)
         say(console, f"{op}: " + ", ".join(f"{count} {status}" for status, count in counts.items()), "bold")
-        rows = [row for case in group if shows_all or case.status in BREAKS_THE_GATE for row in _rows(case, verbose)]
-        rows += [] if shows_all else _tightest((case for case in group if case.status == "pass"), by_dtype)
-        if rows:
-            _print_table(console, rows)
-        reasons = Counter(
-            (case.status, case.message) for case in group if case.status in ("skip", "xfail") and not shows_all
-        )
-        for (status, reason), count in reasons.most_common(5):
-            say(console, f"{count} {status.upper()}: {reason}", "dim")
+        _print_rows(console, table, own)
         console.print()
-    if not shows_all and any(case.status == "pass" for case in cases):
-        each = "dtype" if by_dtype else "operator"
-        say(console, f"Of the passing rows, each {each}'s tightest is shown; -v shows them all.", "dim")
+
+
+def _print_summary(console: Console, cases: Sequence[CaseResult], by: Sequence[str]) -> None:
+    summary = summarize(cases, by)
+    columns = range(len(summary.columns))
+    styles = {column: STYLES[status.upper()] for column in columns if (status := summary.status_at(column))}
+    rows = [
+        Row(cells, {at: "dim" if cells[at] == "0" else each for at, each in styles.items()}) for cells in summary.rows
+    ]
+    table = Table(summary.columns, list(map(summary.is_text, columns)), rows, len(summary.keys), console.width)
+    _print_rows(console, table, rows)
+    console.print()
+    say(console, "\n".join(NOTES), "dim")
+
+
+def _print_unlisted(console: Console, cases: Sequence[CaseResult]) -> None:
+    """What a listing would have said that the summary table does not."""
+    skips = Counter(case.message for case in cases if case.status == Status.SKIP).most_common()
+    for reason, count in skips[:_MOST_LISTED]:
+        say(console, f"{count} SKIP: {reason}", "dim")
+    if rest := sum(count for _, count in skips[_MOST_LISTED:]):
+        say(console, f"{rest} SKIP for other reasons", "dim")
+    if unchecked := dict.fromkeys(f"{case.op}'s {name}" for case in cases for name in case.not_checked):
+        say(console, f"Not returned, so not checked: {', '.join(unchecked)}.", "dim")
+    say(console, "-v lists every case; --by KEY,KEY groups them another way.", "dim")
+
+
+def _print_tables(console: Console, cases: Sequence[CaseResult], verbose: bool, by: Sequence[str]) -> None:
+    outputs = [output for case in cases for output in case.outputs]
     standards = {name for output in outputs for name in output.standards or ()}
-    if any(output.tolerance.get("pre_check") for output in outputs) or any(map(text.is_pre_check, standards)):
+    is_summed_up = bool(by) or sum(len(case.outputs) or 1 for case in cases) > _MOST_ROWS
+    is_listed = verbose or bool(standards) or not is_summed_up
+    if is_listed:
+        _print_listing(console, cases, verbose)
+    if is_summed_up:
+        _print_summary(console, cases, by)
+    if not is_listed:
+        _print_unlisted(console, cases)
+    has_note = any(each.tolerance.get("pre_check") for each in outputs) or any(map(text.is_pre_check, standards))
+    if has_note:
         say(console, PRE_CHECK_NOTE, "dim")
+    if is_summed_up or has_note:
+        console.print()
 
 
-def print_failure(console: Console, case: CaseResult) -> None:
+def _print_failure(console: Console, case: CaseResult) -> None:
     say(console, f"{case.status.upper()} {case.id}", "bold red", wrap=False)
     for line in text.failure_lines(case):
         say(
@@ -163,30 +144,43 @@ def print_failure(console: Console, case: CaseResult) -> None:
         )
     if case.repro:
         say(console, f"repro: {case.repro}", "cyan", indent=2, wrap=False)
+
+
+def _print_group(console: Console, group: Group, verbose: bool) -> None:
+    first, *others = group.cases
+    if others:
+        say(console, f"{group.heading}:", "bold")
+    _print_failure(console, first)
+    if verbose:
+        for case in others:
+            console.print()
+            _print_failure(console, case)
+    elif others:
+        for case in others[:_MOST_LISTED]:
+            say(console, f"also {case.status.upper()} {case.id}", "red", indent=2, wrap=False)
+        if unnamed := len(others[_MOST_LISTED:]):
+            say(console, f"and {unnamed} more; -v shows each in full", "dim", indent=2)
     console.print()
 
 
 def print_warnings(console: Console, report: Report) -> None:
-    cases_by_warning: dict[str, list[str]] = {}
-    for case in report.cases:
-        for warning in case.warnings:
-            cases_by_warning.setdefault(warning, []).append(case.id)
-    for warning, ids in cases_by_warning.items():
-        others = f" and {len(ids) - 1} more" if len(ids) > 1 else ""
-        say(console, f"warning: {ids[0]}{others}: {warning}", "yellow")
-    for warning in report.warnings:
-        say(console, f"warning: {warning}", "yellow")
+    for line in warning_lines(report):
+        say(console, line, "yellow")
 
 
 def print_report(
-    console: Console, errors: Console, report: Report, verbosity: int = 0, seconds: float | None = None
+    console: Console,
+    errors: Console,
+    report: Report,
+    verbosity: int = 0,
+    seconds: float | None = None,
+    by: Sequence[str] = (),
 ) -> None:
-    """Below verbosity 0 there are no tables, and above it every row and plan."""
-    if verbosity >= 0:
-        print_tables(console, report.cases, verbosity > 0)
-    for case in report.cases:
-        if case.status in BREAKS_THE_GATE:
-            print_failure(console, case)
+    """Below verbosity 0 there is no table unless `by` asks for one, and above it every row, plan and failure."""
+    if report.cases and (verbosity >= 0 or by):
+        _print_tables(console, report.cases, verbosity > 0, by)
+    for group in failure_groups(report.cases):
+        _print_group(console, group, verbosity > 0)
     print_warnings(errors, report)
     for violation in report.violations:
         say(console, f"The gate fails: {violation}", "bold red")

@@ -63,11 +63,18 @@ def output_cells(case: CaseResult, output: OutputResult) -> list[str]:
     return [output.name, *figures, tolerance_text(output.tolerance), used_text(output.used), status.upper()]
 
 
+def value_text(value: float, is_precise: bool = False) -> str:
+    """An integer is exact. A float has 8 digits, or all that it has."""
+    return repr(value) if isinstance(value, int) or is_precise else f"{value:.8g}"
+
+
 def element_text(name: str, element: Element) -> str:
-    return (
-        f"{name}[{', '.join(map(str, element.index))}] = {element.actual:.8g}, expected {element.expected:.8g}, "
-        f"allowed {error_text(element.allowed)} ({used_text(element.used)})"
-    )
+    # Eight digits could hide the error of an element that is allowed less, as a float64 is.
+    is_precise = element.allowed * 1e8 < abs(element.expected)
+    actual, expected = (value_text(each, is_precise) for each in (element.actual, element.expected))
+    index = f"[{', '.join(map(str, element.index))}]" if element.index else ""
+    allowed = f"{error_text(element.allowed)} ({used_text(element.used)})"
+    return f"{name}{index} = {actual}, expected {expected}, allowed {allowed}"
 
 
 def is_pre_check(standard: str) -> bool:
@@ -92,6 +99,7 @@ def cause_lines(case: CaseResult, most: int = 1) -> list[str]:
     """Empty unless the case was diagnosed."""
     lines = [
         f"{'also possible' if rank else 'likely cause'}: {cause.name}: {cause.evidence}"
+        + (f" (at {cause.place})" if cause.place else "")
         for rank, cause in enumerate(case.causes[:most])
     ]
     if case.diagnosis_error:

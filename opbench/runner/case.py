@@ -17,6 +17,7 @@ from opbench.formula import reference
 from opbench.formula.operator import Problem
 from opbench.judge.results import CaseResult, Culprit, Status
 from opbench.judge.verdicts import Verdict, judge
+from opbench.runner.keys import settings_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,14 @@ def run_case(case: Case, backend: Backend, options: RunOptions) -> CaseResult:
         result = replace(result, status=Status.XFAIL, message=xfail)
     elif xfail is not None and result.status == Status.PASS:
         result = replace(result, status=Status.XPASS, message=f"passed, but is expected to fail: {xfail}")
-    return replace(result, repro=repro_command(case, options), seconds=round(time.perf_counter() - started, 6))
+    return labelled(replace(result, seconds=round(time.perf_counter() - started, 6)), case, options)
+
+
+def labelled(result: CaseResult, case: Case, options: RunOptions) -> CaseResult:
+    """With what holds for a case whatever became of it."""
+    settings = settings_of(case, options.backend.is_simulator)
+    warnings = (*case.warnings, *result.warnings)
+    return replace(result, repro=repro_command(case, options), settings=settings, warnings=warnings)
 
 
 def blank_result(case: Case, status: Status, message: str = "") -> CaseResult:

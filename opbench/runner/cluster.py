@@ -1,6 +1,7 @@
 """Running cases on a Dask distributed scheduler. Descriptions and the user's files travel; generated tensors do not."""
 
 import logging
+import os
 import pickle
 import re
 import signal
@@ -11,7 +12,6 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from opbench.cases.case import Case
 from opbench.errors import OpbenchError
 from opbench.judge.results import CaseResult, Status
 from opbench.runner import remote
-from opbench.runner.case import RunOptions, blank_result, repro_command
+from opbench.runner.case import RunOptions, blank_result, labelled
 from opbench.runner.interrupts import finishing_first
 from opbench.runner.shipping import backend_template, pack, with_imports
 
@@ -52,7 +52,8 @@ def run_on_cluster(
     words, template = backend_template(options.backend)
     op_files = [path.resolve() for path in op_files]
     code = with_imports([*op_files, *(word for word in words if isinstance(word, Path))])
-    job = remote.Job(options, (words, template), op_files, list(map(pack, code)))
+    extra_files = {path: os.path.abspath(source) for path, source in options.backend.extra_files.items()}
+    job = remote.Job(options, (words, template), op_files, list(map(pack, code)), extra_files)
     # An interrupt inside one of Dask's blocking calls abandons its coroutine, to no harm.
     warnings.filterwarnings("ignore", "coroutine 'Future._result' was never awaited")
     with ExitStack() as stack:
@@ -180,7 +181,7 @@ class _Dispatch:
             return self._client.submit(bytes, pickle.dumps(value), key=f"opbench-file-{uuid.uuid4().hex}")
 
     def _submit(self, batch: Sequence[Case]) -> Any:
-        paths = sorted({path for case in batch for path in remote.data_files(case).values()})
+        paths = sorted({path for case in batch for path in remote.data_files(case)})
         for path in paths:
             if path not in self._data:
                 self._data[path] = self._hold(pack(path))
@@ -241,4 +242,4 @@ class _Dispatch:
 
     def _killer(self, case: Case) -> CaseResult:
         result = blank_result(case, Status.ERROR, "every worker that ran this case died, perhaps for want of memory")
-        return replace(result, repro=repro_command(case, self._options))
+        return labelled(result, case, self._options)

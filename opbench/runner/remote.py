@@ -11,17 +11,18 @@ from typing import Any
 
 from opbench import backends
 from opbench.arrays import blocks
+from opbench.arrays.files import split_name
 from opbench.backends.base import Backend
 from opbench.backends.source import Source
 from opbench.cases.case import Case
 from opbench.cases.load import cases_from
-from opbench.cases.nodes import Problems
+from opbench.cases.nodes import ErrorLog
 from opbench.cases.select import refuse_oversized
 from opbench.cases.write import to_mapping
 from opbench.errors import OpbenchError
 from opbench.formula.declare import load_operators
 from opbench.judge.results import CaseResult, Status
-from opbench.runner.case import RunOptions, blank_result, repro_command, run_case
+from opbench.runner.case import RunOptions, blank_result, labelled, run_case
 from opbench.runner.shipping import Depot, Parcel
 
 
@@ -33,6 +34,8 @@ class Job:
     backend: tuple[list[str | Path], str]
     op_files: list[Path]
     code: list[Parcel]
+    # With absolute sources, which the workers must be able to read.
+    extra_files: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -42,24 +45,31 @@ class Description:
     kept: dict[str, Any]
 
 
-def data_files(case: Case) -> dict[str, str]:
-    """The path of each input that comes from a file. A link keeps its own suffix, which tells the format."""
+def data_files(case: Case) -> list[str]:
+    """The files that a case's inputs come from."""
+    return [str(split_name(Path(path))[0]) for path in _sources(case).values()]
+
+
+def _sources(case: Case) -> dict[str, str]:
+    """Each such input's FILE or FILE:NAME. A link keeps its own suffix, which tells the format."""
     files = {name: source.file for name, source in case.inputs.items() if source.file is not None}
     return {name: os.path.join(file.parent.resolve(), file.name) for name, file in files.items()}
 
 
 def describe(case: Case) -> Description:
     mapping = to_mapping(replace(case, skip=None, xfail=None))
-    for name, path in data_files(case).items():
+    for name, path in _sources(case).items():
         mapping["inputs"][name]["file"] = path
-    return Description(mapping, {key: getattr(case, key) for key in ("id", "origin", "skip", "xfail", "tolerances")})
+    kept = ("id", "name", "origin", "skip", "xfail", "tolerances", "swept", "warnings")
+    return Description(mapping, {key: getattr(case, key) for key in kept})
 
 
 class _Session:
     def __init__(self, token: str, job: Job) -> None:
         self.token, self._job = token, job
         self.depot = Depot(job.code)
-        self._spec = replace(job.options.backend, name=self.depot.backend_name(*job.backend))
+        name = self.depot.backend_name(*job.backend)
+        self._spec = replace(job.options.backend, name=name, extra_files=job.extra_files)
         self._backend: Backend | None = None
 
     def run(self, descriptions: list[Description], threads: int) -> list[CaseResult]:
@@ -71,7 +81,7 @@ class _Session:
             if self.token in _ended:
                 break
             inputs = {
-                name: {**keys, "file": str(self.depot.place(keys["file"]))} if "file" in keys else keys
+                name: {**keys, "file": self._placed(keys["file"])} if "file" in keys else keys
                 for name, keys in description.mapping.get("inputs", {}).items()
             }
             (case,) = cases_from(description.mapping | ({"inputs": inputs} if inputs else {}), user_ops)
@@ -80,18 +90,23 @@ class _Session:
             results.append(replace(result, message=self.as_typed(result.message)))
         return results
 
+    def _placed(self, source: str) -> str:
+        file = source if source in self.depot else source.rpartition(":")[0]
+        return f"{self.depot.place(file)}{source.removeprefix(file)}"
+
     def _run_case(self, case: Case, backend: Backend) -> CaseResult:
-        problems = Problems()
+        problems = ErrorLog()
         refuse_oversized([case], problems)
         try:
             problems.raise_any()
         except OpbenchError as error:
-            return replace(blank_result(case, Status.ERROR, str(error)), repro=repro_command(case, self._job.options))
+            return labelled(blank_result(case, Status.ERROR, str(error)), case, self._job.options)
         return run_case(case, backend, self._job.options)
 
     def as_typed(self, message: str) -> str:
         """Names the kernel's file as a local run does: as it was typed, but in full in a traceback's quotes."""
-        placed, typed = (Source.parse(spec.name).place for spec in (self._spec, self._job.options.backend))
+        specs = self._spec, self._job.options.backend
+        placed, typed = (Source.parse(spec.name.removeprefix("sim:")).place for spec in specs)
         return self.depot.unplaced(re.sub(f'(?<!"){re.escape(placed)}', lambda found: typed, message))
 
     def close_backend(self) -> None:

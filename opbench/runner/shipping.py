@@ -69,12 +69,13 @@ def backend_template(spec: BackendSpec) -> tuple[list[str | Path], str]:
     if spec.kind == "dump":
         return [os.path.abspath(spec.argument)], "dump:{}"
     if spec.kind == "exec":
-        own = {"input", "output", "case.json", *(Path(path).parts[0] for path in spec.files.values())}
+        paths = (*spec.files.values(), *spec.extra_files)
+        own = {"input", "output", "case.json", *(Path(path).parts[0] for path in paths)}
         return [_command_word(word, own) for word in command_words(spec.argument)], "exec:{}"
-    source = Source.parse(spec.name)
+    source = Source.parse(spec.name.removeprefix("sim:"))
     if not source.is_file:
         return [spec.name], "{}"
-    return [Path(source.place).resolve()], "{}" + spec.name.removeprefix(source.place)
+    return [Path(source.place).resolve()], spec.name.replace(source.place, "{}", 1)
 
 
 def _command_word(word: str, own: set[str]) -> str | Path:
@@ -107,6 +108,9 @@ class Depot:
         target.write_bytes(parcel.data)
         target.chmod(0o700 if parcel.is_program else 0o600)
         return target
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._places
 
     def place(self, path: str | Path) -> Path:
         return self._places[str(path)]

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shlex
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +13,13 @@ from opbench import backends
 from opbench.backends.base import BackendSpec
 from opbench.cases.case import Case
 from opbench.cases.load import find_files
-from opbench.cases.nodes import Problems
+from opbench.cases.nodes import ErrorLog
 from opbench.cases.override import ToleranceOverride
 from opbench.cases.select import Selection, Suite, load_suite, parse_shard, refuse_oversized, shard_of
 from opbench.errors import OpbenchError, shorten
 from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Report
 from opbench.runner.case import RunOptions
+from opbench.runner.keys import settings_of
 from opbench.runner.limits import Limits, ShardReport, Split
 from opbench.runner.local import run_locally
 
@@ -88,7 +89,7 @@ class _Loaded:
 
 
 def _load(request: Request) -> _Loaded:
-    selection, problems = request.selection, Problems()
+    selection, problems = request.selection, ErrorLog()
     index, count = parse_shard(selection.shard or "1/1")
     known, warnings = None, list[str]()
     if request.known is not None:
@@ -129,7 +130,7 @@ def _load(request: Request) -> _Loaded:
 
 
 def _files_but(known: Path, paths: Sequence[Path]) -> list[Path]:
-    problems = Problems()
+    problems = ErrorLog()
     files = [path for path in find_files(paths, problems) if os.path.realpath(path) != os.path.realpath(known)]
     problems.raise_any()
     if not files:
@@ -160,6 +161,10 @@ class Run:
         if self._baseline:
             self._warnings += self._baseline.misfits(request.backend.name, self._loaded.whole, self.suite.cases)
             self._warnings += self._baseline.vanished(self.suite.all_ids, request.selection.ids)
+
+    def settings(self) -> Iterator[dict[str, str]]:
+        """Those of every selected case, in any shard."""
+        return (settings_of(case, self._request.backend.is_simulator) for case in self._loaded.whole)
 
     def _start(self, cases: Sequence[Case], options: RunOptions) -> Generator[CaseResult, None, None]:
         if self._request.cluster is None:

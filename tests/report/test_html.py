@@ -71,6 +71,15 @@ def test_a_failure_shows_its_cause_location_pictures_and_repro(browser, page):
     assert shown.endswith("--id softmax/broken-float16-6x100-fault=zeros")
 
 
+def test_the_page_opens_with_the_warnings_the_summary_and_the_causes(browser, failure, tmp_path):
+    failure = replace(failure, causes=(Cause("zeros", "all zero", "f.py:7"),), warnings=("tests nothing",))
+    browser.open(saved(Report("sim", [failure] * 3, warnings=("a stale entry",)), tmp_path))
+    top, rest = browser.evaluate("document.body.innerText").split("3 of 3 shown")
+    assert f"warning: {failure.id} and 2 more: tests nothing" in top and "warning: a stale entry" in top
+    assert "layernorm\tfloat16\t3\t" in top and "3 FAIL, likely cause zeros (layernorm)" in top
+    assert rest.count("likely cause: zeros: all zero (at f.py:7)") == 1
+
+
 def test_the_filters(browser, page):
     def choose(**values):
         for name, value in values.items():
@@ -139,7 +148,7 @@ def test_a_thousand_long_errors_fit_5_mb(failure, tmp_path):
 
 
 def test_a_folded_failure_is_drawn_when_it_is_opened(browser, failure, tmp_path):
-    browser.open(saved(Report("sim", [failure] * 30), tmp_path))
+    browser.open(saved(Report("sim", [failure] * 2), tmp_path))
     count = browser.evaluate("""new Promise(done => {
         const last = document.querySelector("details:last-of-type");
         const count = () => last.querySelectorAll("canvas").length;

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from opbench.errors import OpbenchError
-from opbench.judge.results import CaseResult, Cause, OutputResult, Report, Status
+from opbench.judge.results import CaseResult, Cause, Element, OutputResult, Report, Status
 from opbench.report import json_report, junit, markdown
 from opbench.runner.saved import read_report
 from tests.runs import MIXED, ROOT
@@ -32,7 +32,7 @@ def result(status, name="a", **keys):
 
 def everywhere(words):
     """A report with these words in each place that can hold a user's text."""
-    keys = {"message": words, "repro": words, "warnings": (words,), "causes": (Cause(words, words),)}
+    keys = {"message": words, "repro": words, "warnings": (words,), "causes": (Cause(words, words, words),)}
     keys |= {"outputs": (replace(OUTPUT, name=words, note=words),), "not_checked": (words,)}
     cases = [replace(result(status, status + words, **keys), op=words) for status in Status]
     return Report(words, cases, warnings=(words,), violations=(words,))
@@ -168,6 +168,12 @@ def test_a_version_1_report_opens_whole(cli):
     assert holds(outcome.json, json.loads(VERSION_1.read_text()))
     assert all(outcome.json["summary"].values())
     assert any(output.used == float("inf") for case in read_report(VERSION_1).cases for output in case.outputs)
+
+
+def test_exact_integers_survive_a_saved_report(tmp_path):
+    elements = (Element((), 2**63 - 1, 2**63 - 2, 0.0, float("inf")), Element((), float("-inf"), 2.0, 0.0, 1.0))
+    report = Report("sim", [result("fail", outputs=(replace(OUTPUT, worst=elements),))])
+    assert read_report(saved(tmp_path, rendered(json_report, report))) == report
 
 
 def test_a_fresh_report_reads_back_as_it_was_written(cli, write):

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from opbench.report.text import used_text
+from opbench.judge.results import Element
+from opbench.report import progress
+from opbench.report.text import element_text, used_text
 
 MIXED = """
 shape: [3, 5, 200]
@@ -93,6 +95,18 @@ def test_used_never_contradicts_the_verdict(share, shown):
     assert used_text(share) == shown
 
 
+@pytest.mark.parametrize(
+    ("element", "shown"),
+    [
+        (Element((1,), 2**62 + 1, 2**62, 0.0, 2.0), "y[1] = 4611686018427387905, expected 4611686018427387904,"),
+        (Element((), 1.5, 1 / 3, 1e-4, 2.0), "y = 1.5, expected 0.33333333,"),
+        (Element((0, 2), 1 + 2**-40, 1.0, 1e-15, 2.0), "y[0, 2] = 1.0000000000009095, expected 1.0,"),
+    ],
+)
+def test_an_element_shows_its_error_whatever_its_dtype(element, shown):
+    assert element_text("y", element).startswith(shown)
+
+
 def stderr_on_a_terminal(*arguments):
     pty = pytest.importorskip("pty")
     reader, writer = pty.openpty()
@@ -112,6 +126,15 @@ def test_the_progress_bar_shows_on_a_terminal_only(cli, write):
     path = write("a.yaml", GREEN)
     assert "/60" in stderr_on_a_terminal("run", path)
     assert stderr_on_a_terminal("run", path, "-q") == cli("run", path).err == ""
+
+
+def test_a_long_case_shows_its_blocks(cli, write, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
+    outcome = cli("run", write("a.yaml", "{op: softmax, shape: [600, 1000], dtype: float32}"))
+    assert re.search(r"block 2 of \d", outcome.err)
 
 
 @pytest.mark.parametrize(("fault", "is_offered"), [("truncating-cast", True), ("unbiased-variance", False)])

@@ -51,6 +51,7 @@ def command(**options: Any) -> int:
     from opbench.cli.output import deliver
     from opbench.judge.results import Report
     from opbench.report.progress import progress_bar
+    from opbench.runner.keys import check_keys
     from opbench.runner.suite import Request, Run
 
     request = Request(
@@ -65,6 +66,7 @@ def command(**options: Any) -> int:
         with suppress(OpbenchError):
             deliver(Report(request.backend.name, complete=False, shard=request.shard), destinations, options)
         return INTERRUPTED
+    check_keys(options["by"], run.settings())
     interrupted = False
     try:
         with progress_bar(len(run.suite.cases), enabled=not options["quiet"]) as advance:

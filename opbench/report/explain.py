@@ -54,7 +54,7 @@ def _print_output(console: Console, output: OutputResult, witnesses: Sequence[Wi
     _heading(console, f"{name}: " + ("worst elements" if output.worst else "the element closest to its tolerance"))
     for witness in witnesses:
         say(console, text.element_text(name, witness.element), indent=2)
-        inputs = [f"{label} = {' to '.join(map(text.value_text, values))}" for label, values in witness.inputs.items()]
+        inputs = [f"{label} = {' to '.join(map(text.number_text, values))}" for label, values in witness.inputs.items()]
         _print_items(console, inputs, indent=6)
     if output.picture:
         _heading(console, f"{name}: error as a share of the tolerance")

@@ -63,7 +63,7 @@ def output_cells(case: CaseResult, output: OutputResult) -> list[str]:
     return [output.name, *figures, tolerance_text(output.tolerance), used_text(output.used), status.upper()]
 
 
-def value_text(value: float, is_precise: bool = False) -> str:
+def number_text(value: float, is_precise: bool = False) -> str:
     """An integer is exact. A float has 8 digits, or all that it has."""
     return repr(value) if isinstance(value, int) or is_precise else f"{value:.8g}"
 
@@ -71,7 +71,7 @@ def value_text(value: float, is_precise: bool = False) -> str:
 def element_text(name: str, element: Element) -> str:
     # Eight digits could hide the error of an element that is allowed less, as a float64 is.
     is_precise = element.allowed * 1e8 < abs(element.expected)
-    actual, expected = (value_text(each, is_precise) for each in (element.actual, element.expected))
+    actual, expected = (number_text(each, is_precise) for each in (element.actual, element.expected))
     index = f"[{', '.join(map(str, element.index))}]" if element.index else ""
     allowed = f"{error_text(element.allowed)} ({used_text(element.used)})"
     return f"{name}{index} = {actual}, expected {expected}, allowed {allowed}"

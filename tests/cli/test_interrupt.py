@@ -86,6 +86,7 @@ def test_an_interrupt_while_loading_replaces_an_earlier_report(write, interrupt)
     assert interrupt("stall()", "--ops", "user.py", number=signal.SIGTERM)[0] == []
 
 
+@pytest.mark.slow
 def test_a_local_cluster_ends_with_the_run(write, interrupt):
     pytest.importorskip("distributed")
     write("c.yaml", "{op: cumsum, dtype: float32, shape: [[1, 8], [3, 8], [4, 8]]}")

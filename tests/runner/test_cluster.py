@@ -19,7 +19,7 @@ from tests.runs import MIXED, descendants, living, start, timeless, wait_for
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
 psutil = pytest.importorskip("psutil")
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 OPERATOR = """
@@ -108,6 +108,24 @@ def test_operators_their_imports_and_input_files_travel(cli, write, cluster, tmp
     assert not list(tmp_path.rglob("*.py")) + list(tmp_path.rglob("*.npy"))
     assert timeless(outcome.json) == timeless(expected)
     assert cluster.client.run(lambda: "helper" in sys.modules) == dict.fromkeys(cluster.client.nthreads(), False)
+
+
+def test_named_tensors_swept_keys_and_extra_files_travel(cli, write, cluster):
+    np.savez("data.npz", x=np.array([[1, 0, 0]], np.float32))
+    np.ones(3, np.float32).tofile("answer.bin")
+    write(
+        "c.yaml",
+        "{op: cumsum, dtype: float32, shape: [1, 3], params: {block: [1, 2]}, inputs: {x: {file: 'data.npz:x'}}}",
+    )
+    backend = ["--backend", "exec:cp given.bin output/y.bin", "--extra-file", "given.bin=answer.bin"]
+    cases = both_ways(cli, cluster, "c.yaml", *backend)["cases"]
+    assert [(case["status"], case["settings"]["block"]) for case in cases] == [("pass", "1"), ("pass", "2")]
+
+
+def test_a_simulated_kernels_file_is_sent(tmp_path):
+    path = tmp_path.resolve() / "k.py"
+    assert backend_template(BackendSpec(f"sim:{path}:f")) == ([path], "sim:{}:f")
+    assert backend_template(BackendSpec("sim")) == (["sim"], "{}")
 
 
 def test_a_worker_keeps_no_module_or_folder_of_an_earlier_run(cli, write, cluster):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from opbench.runner import local
-from tests.runs import MIXED, timeless
+from tests.runs import MIXED, ROOT, timeless
 
 
 @pytest.fixture
@@ -85,6 +85,22 @@ def test_reports_that_do_not_fit_together_are_refused(cli, shards):
         outcome = cli("report", *names)
         assert outcome.code == 2
         assert expected in outcome.err
+
+
+def test_shards_of_version_0_1_0_merge_with_new_ones_and_serve_as_a_baseline(cli, write):
+    first, second = (ROOT / "tests" / "data" / f"shard-v1-{index}.json" for index in (1, 2))
+    write("c.yaml", "{op: cumsum, name: c, dtype: float16, shape: [2, 8], seed: [1, 2, 3]}")
+    gate = ["--baseline", first, "--baseline", second, "--strict"]
+    assert cli("run", "c.yaml", *gate, "--shard", "2/2", "--json", "new.json").code == 0
+    merged = cli("report", "new.json", first, "--json", "-")
+    assert (merged.code, [case["seed"] for case in merged.json["cases"]]) == (0, [1, 2, 3])
+
+
+def test_shards_merge_however_their_backend_was_spelled(cli, shards):
+    names = shards(2)
+    for name, backend in zip(names, ["k.py", "./k.py"], strict=True):
+        Path(name).write_text(json.dumps(timeless(name) | {"backend": backend}))
+    assert cli("report", *names, "--json", "-").json["complete"] is True
 
 
 def test_unsharded_reports_of_different_cases_join(cli, write):

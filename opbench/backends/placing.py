@@ -53,8 +53,9 @@ class PlacedInput:
             memory = (arrays.allocate if count <= most else arrays.allocate_sparse)(count, fmt.itemsize)
             self._watched = memory if count <= most else arrays.strided(memory, _islands(view.unrepeated, most))
             self._watched[...] = poison_bits(fmt)
-            once = view.unrepeated
-            arrays.write(arrays.strided(memory, once), bits[(*map(slice, once.shape), ...)])
+            for axis in view.repeated_axes:
+                bits = bits.take([0], axis)
+            arrays.write(arrays.strided(memory, View(bits.shape, view.strides, view.offset)), bits)
             self._before = arrays.read(self._watched).copy()
         self.tensor = arrays.typed(arrays.strided(memory, view), fmt)
 

@@ -10,7 +10,7 @@ from opbench import ops
 from opbench.cases import fields
 from opbench.cases.case import Origin
 from opbench.cases.kinds import Listed, bare, choice
-from opbench.cases.layers import ATTRIBUTE, INVALID, Layer, Path, Setting, read_value, unknown_key
+from opbench.cases.layers import ATTRIBUTE, INVALID, PRESENT, Layer, Path, Setting, read_value, unknown_key
 from opbench.cases.nodes import ErrorLog, Node, Place
 from opbench.errors import shorten, suggest
 from opbench.formula.operator import Operator, Tensor
@@ -58,7 +58,7 @@ def misfit(op: Operator, path: Path, setting: Setting) -> str | None:
     if path[0] == "params":
         if not path[1].isidentifier():
             return f"params: {shorten(path[1])} cannot name a parameter; use letters, digits and _"
-        if path[1] in ("dtype", "shape", *(each.name for each in (*op.tensors, *op.attributes))):
+        if path[1] in ("dtype", "shape", *(each.name for each in op.tensors), *(each.name for each in op.attributes)):
             return f"params: {shorten(path[1])} is already a key or a tensor of {op.name}; give it another name"
     if path[0] == "sizes":
         axes = op.size_names
@@ -151,10 +151,8 @@ class Entry:
     def _resolve_inputs(self) -> None:
         for tensor in self.op.inputs:
             path = ("inputs", tensor.name)
-            is_present = not tensor.optional or tensor.present_by_default or bool(self.under(*path))
-            if path in self.layer and self.layer[path].value is not None:
-                is_present = self.layer[path].value is not False
-            elif path in self.layer and tensor.optional:
+            is_present = not tensor.optional or self.get(*path, PRESENT, default=tensor.present_by_default)
+            if tensor.optional and self.get(*path, default=True) is None:
                 other = "false to leave it out" if is_present else "true to give it"
                 self.warnings += (f"inputs.{tensor.name} is null, which changes nothing; write {other}",)
             self.inputs += (tensor,) * is_present

@@ -15,6 +15,8 @@ from opbench.formula.operator import Operator
 Path = tuple[str, ...]
 # The first word of the path of a top-level key that only the operator can explain.
 ATTRIBUTE = "attribute"
+# The last word of the path that says whether an input is there. An input that is null leaves it as it was.
+PRESENT = "present"
 
 
 class Setting(NamedTuple):
@@ -62,14 +64,18 @@ class _Reader:
         if isinstance(spec, Field):
             self.layer[path] = Setting(read_value(spec.kind, node, path, place, self._problems), place)
             return
-        if spec is fields.ONE_INPUT and node.value is None:
-            self.layer[path] = Setting(None, place)
-            return
-        if (spec is fields.OUTPUT and isinstance(node.value, str)) or (spec is fields.ONE_INPUT and is_flag(node)):
-            self.layer[path] = Setting(read_value(FLAG, node, path, place, self._problems), place)
-            return
+        is_switch = is_flag(node) if spec is fields.ONE_INPUT else spec is fields.OUTPUT and isinstance(node.value, str)
         if len(path) == 2:
-            self.layer[path] = Setting(True, place)
+            self.layer[path] = Setting(
+                read_value(FLAG, node, path, place, self._problems) if is_switch else True, place
+            )
+        if spec is fields.ONE_INPUT:
+            if node.value is None:
+                self.layer[path] = Setting(None, place)
+            else:
+                self.layer[(*path, PRESENT)] = self.layer[path]
+        if is_switch:
+            return
         if isinstance(node.value, dict):
             self._read_mapping(spec, node.value, path)
         elif node.value is not None or not path:
@@ -153,9 +159,6 @@ def merged(base: Layer, over: Layer, op: Operator | None) -> Layer:
                 if other[0] == ATTRIBUTE and fields.attribute_name(op, other[1]) == name:
                     layer.pop(other, None)
     layer.update(over)
-    # An input that is null changes nothing.
-    nulls = [path for path, setting in over.items() if path[0] == "inputs" and setting.value is None]
-    layer.update({path: base[path] for path in nulls if path in base and base[path].value is False})
     inherited, added = base.get(("tags",)), over.get(("tags",))
     if inherited and added and INVALID not in (inherited.value, added.value):
         layer["tags",] = Setting(tuple(dict.fromkeys(inherited.value + added.value)), added.place)

@@ -32,9 +32,8 @@ def default_source(tensor: Tensor, slot: Slot, shapes: Shapes) -> Input:
         return Input()
     if tensor.source is None:
         return Input(*default_distribution(slot.format))
-    keys = dict(tensor.source(shapes))
-    dist = keys.pop("dist")
-    return Input(dist, {**DISTRIBUTIONS[dist], **keys})
+    keys = tensor.source(shapes)
+    return Input(keys["dist"], {key: keys.get(key, each) for key, each in DISTRIBUTIONS[keys["dist"]].items()})
 
 
 def resolve_input(entry: Entry, tensor: Tensor, slot: Slot, shapes: Shapes, attributes: Attributes) -> Input:

@@ -97,6 +97,8 @@ def test_an_entry_turns_an_inherited_input_off_and_on():
         cases: [{name: a, inputs: {bias: false, weight: null}}, {name: b, inputs: {weight: {mean: 1}}}]
     """)
     assert [list(case.inputs)[2:] for case in cases] == [[], ["weight", "bias"], ["weight", "bias"]]
+    (case,) = losses("{inputs: {bias: true}, cases: [{inputs: {bias: null}}]}")
+    assert "bias" in case.inputs and "changes nothing" in case.warnings[0]
 
 
 def test_a_tensor_has_its_own_dtype_and_source():

@@ -15,6 +15,9 @@ from opbench.arrays.torch import from_torch, is_torch, to_torch, torch_dtype, to
 from opbench.arrays.views import View
 from opbench.errors import CaseError, Declined, OpbenchError
 
+# A 32-bit index that overflows points up to this far before its tensor. Zeros there make that a FAIL and not a crash.
+_WRAPPED = 1 << 31
+
 
 def bits_of(stored: Array) -> Array:
     return stored.view(f"i{stored.itemsize}")
@@ -60,7 +63,7 @@ class NumpyArrays:
         try:
             # Anonymous memory would count against the system's limit even if it were never touched.
             with tempfile.TemporaryFile() as holes:
-                return np.asarray(np.memmap(holes, f"i{itemsize}", "w+", shape=count))
+                return np.asarray(np.memmap(holes, f"i{itemsize}", "w+", shape=_WRAPPED + count))[_WRAPPED:]
         except OSError as error:
             raise Declined(f"cannot map the {count * itemsize:,} bytes that the strides span: {error}") from None
 

@@ -84,9 +84,6 @@ class ErrorLog:
             raise OpbenchError(*self._messages())
 
 
-Problems = ErrorLog
-
-
 def read_documents(path: Path, problems: ErrorLog) -> list[Node] | None:
     """The file's non-empty documents, or None if it cannot be parsed."""
     try:

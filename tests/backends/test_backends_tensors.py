@@ -141,6 +141,12 @@ def test_gaps_hold_nan_and_a_store_there_changes_the_input(arrays, stride):
     assert execute(scribble, case, arrays).changed_inputs == ("x",)
 
 
+def test_a_32_bit_index_that_wraps_reads_zeros_and_does_not_crash():
+    case = copying([2, 4], inputs={"x": {"strides": [2**31, 1]}})
+    y = execute(lambda x: as_strided(x, strides=(-(2**31) * 4, 4)), case).outputs["y"]
+    assert y[0].all() and not y[1].any()
+
+
 @both_arrays
 @pytest.mark.parametrize(
     ("start", "count", "value", "said"),

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opbench.arrays.formats import Array, ulp
+from opbench.arrays.formats import FLOAT64, Array, binade, ulp
 from opbench.judge.sample import Sample
 
 # Figures that add up over blocks, except those named max_*, which take the largest.
 Totals = dict[str, Any]
+# Truncation errs by less than a step, so a value that the format holds admits neither neighbour.
+_UNDER_A_STEP = 1 - 2.0**-53
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,13 @@ class Rule:
     def error(self, sample: Sample) -> Array:
         return sample.difference
 
-    def reach(self, sample: Sample, allowed: Any) -> Any:
+    def slack(self, sample: Sample, allowed: Any) -> Any:
+        """The part of what is allowed that the output's own rounding does not need."""
+        return (
+            allowed if sample.format.is_integer else np.maximum(allowed - ulp(sample.magnitude, sample.format, 0.5), 0)
+        )
+
+    def before_cast(self, sample: Sample, allowed: Any) -> Any:
         """How far from the expected value a result may be before its final cast."""
         return allowed
 
@@ -57,7 +65,11 @@ class Rule:
         return []
 
     def passes(self, totals: Totals) -> bool:
-        return totals["mismatches"] / totals["size"] <= self.ratio and not self.objections(totals)
+        """An empty output has nothing that could be wrong."""
+        return not totals or (self.admits_mismatches(totals) and not self.objections(totals))
+
+    def admits_mismatches(self, totals: Totals) -> bool:
+        return bool(totals["mismatches"] / totals["size"] <= self.ratio)
 
     def note(self, totals: Totals) -> str:
         return "; ".join(self.objections(totals))
@@ -68,17 +80,40 @@ class Auto(Rule):
     admits_overflow = True
 
     def allowed(self, sample: Sample) -> Any:
-        allowed = ulp(sample.magnitude + sample.bound, sample.format, 1.0 if sample.precision.truncates else 0.5)
+        """The bound, and the error of casting a value that is within it."""
+        fmt, steps = sample.format, _UNDER_A_STEP if sample.precision.truncates else 0.5
+        if fmt.is_integer:
+            needs_cast = sample.expected.dtype.kind == "f" and sample.expected != np.rint(sample.expected)
+            return np.where(needs_cast, steps, 0.0) + sample.bound
+        powers = binade(sample.magnitude + sample.bound, fmt)
+        if fmt == FLOAT64:
+            return powers * (4 * steps * fmt.unit_roundoff) + self.slack(sample, None)
+        is_below = np.abs(sample.actual) < powers
+        allowed = np.multiply(powers, 2 * steps * fmt.unit_roundoff, out=powers)
         allowed += sample.bound
+        # Under a power of two the spacing halves, so a result there has had a smaller cast error.
+        is_below &= sample.difference <= allowed
+        if is_below.any():
+            bound = np.broadcast_to(sample.bound, allowed.shape)[is_below]
+            sizes = np.maximum(np.abs(sample.actual[is_below]), (sample.magnitude[is_below] + bound) / 2)
+            allowed[is_below] = ulp(sizes, fmt, steps) + bound
         return allowed
 
-    def reach(self, sample: Sample, allowed: Any) -> Any:
-        return sample.bound
+    def slack(self, sample: Sample, allowed: Any) -> Any:
+        # The float64 reference errs as much as a float64 kernel.
+        return 2 * sample.bound if sample.format == FLOAT64 else sample.bound
+
+    def before_cast(self, sample: Sample, allowed: Any) -> Any:
+        return self.slack(sample, allowed)
 
     def totals(self, sample: Sample, failed: Array | None) -> Totals:
-        if np.max(sample.bound) < np.inf:
-            return {}
-        return {"unbounded": np.count_nonzero(np.isinf(np.broadcast_to(sample.bound, sample.actual.shape)))}
+        bound = np.broadcast_to(sample.bound, sample.actual.shape)
+        # How far the values stand above their bounds. The largest value and a few others give a digit of it.
+        places = np.append(np.arange(0, bound.size, max(bound.size // 256, 1) | 1), sample.magnitude.argmax())
+        totals = {"max_signal": np.fmax.reduce(sample.magnitude.flat[places] / bound.flat[places], initial=0.0)}
+        if not np.max(sample.bound) < np.inf:
+            totals["unbounded"] = np.count_nonzero(np.isinf(bound))
+        return totals
 
 
 @dataclass(frozen=True, kw_only=True)

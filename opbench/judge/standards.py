@@ -1,273 +1,131 @@
 """Published pass/fail rules. docs/standards.md gives each one's source and the reading taken."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT64, Array, Format, round_to
-from opbench.judge.rules import Auto, Close, Fixed, Rule, Tolerance, Totals
-from opbench.judge.sample import Sample, same_special
-
-_PRE_CHECK = "a pre-check: the baseline is the formula in the compute dtype"
-
-
-def _by_dtype(fmt: Format, float16: float, bfloat16: float, wider: float) -> float:
-    return {FLOAT16: float16, BFLOAT16: bfloat16}.get(fmt, wider)
-
-
-def _below(limit: Any) -> Any:
-    """Turns "at most" into "less than"."""
-    return np.nextafter(limit, 0)
-
-
-def _equal_infinities(sample: Sample) -> Array:
-    return sample.agree & ~np.isnan(sample.actual)
-
-
-def _relative(sample: Sample) -> Array:
-    return sample.difference / (sample.magnitude + 1e-7)
-
-
-def _ordinary(sample: Sample) -> Array:
-    return np.ones(sample.actual.shape, bool) if sample.special is None else ~sample.special
-
-
-def _special_objection(totals: Totals) -> list[str]:
-    return [f"{totals['special_mismatches']:.0f} unmatched NaN or Inf"] if totals.get("special_mismatches") else []
-
-
-@dataclass(frozen=True, kw_only=True)
-class AllClose(Close):
-    """Against the golden rounded to the output dtype. NaN never passes."""
-
-    rtol_scales_actual: bool = False
-    admits_infinity: bool = True
-
-    def error(self, sample: Sample) -> Array:
-        return np.abs(sample.actual - sample.rounded)
-
-    def allowed(self, sample: Sample) -> Any:
-        return self.atol + self.rtol * np.abs(sample.actual if self.rtol_scales_actual else sample.rounded)
-
-    def accepts_special(self, sample: Sample) -> Any:
-        return _equal_infinities(sample) & self.admits_infinity
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exact(Rule):
-    def error(self, sample: Sample) -> Array:
-        return np.abs(sample.actual - round_to(sample.expected, sample.format, truncate=sample.precision.truncates))
-
-    def allowed(self, sample: Sample) -> Any:
-        return 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class CannMixed(Close):
-    cap: float
-
-    def numbers(self) -> dict[str, Any]:
-        return {**super().numbers(), "cap": self.cap}
-
-    def totals(self, sample: Sample, failed: Array | None) -> Totals:
-        return {"max_finite": sample.difference.max(where=_ordinary(sample), initial=0.0)}
-
-    def objections(self, totals: Totals) -> list[str]:
-        worst = totals["max_finite"]
-        over = [f"an error of {worst:.3g} is over the cap {self.cap:g}"] if worst > self.cap else []
-        return over + _special_objection(totals)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CannMere(Rule):
-    threshold: float
-
-    def numbers(self) -> dict[str, Any]:
-        return {"mere": self.threshold, "mare": 10 * self.threshold}
-
-    def allowed(self, sample: Sample) -> Any:
-        return _below(10 * self.threshold * (sample.magnitude + 1e-7))
-
-    def totals(self, sample: Sample, failed: Array | None) -> Totals:
-        ordinary = _ordinary(sample)
-        return {"relative": _relative(sample).sum(where=ordinary), "ordinary": np.count_nonzero(ordinary)}
-
-    def objections(self, totals: Totals) -> list[str]:
-        mere = totals["relative"] / max(totals["ordinary"], 1)
-        if mere < self.threshold:
-            return []
-        return [f"the mean relative error {mere:.3g} is not below {self.threshold:.3g}"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class DoubleThousandth(Rule):
-    def numbers(self) -> dict[str, Any]:
-        return {"rtol": 1e-3, **super().numbers()}
-
-    def allowed(self, sample: Sample) -> Any:
-        return _below(1e-3 * (sample.magnitude + (2.0**-8 if sample.format == BFLOAT16 else 2.0**-52)))
-
-    def passes(self, totals: Totals) -> bool:
-        return totals["mismatches"] / totals["size"] < self.ratio
-
-
-@dataclass(frozen=True, kw_only=True)
-class MsOpSt(Rule):
-    threshold: float = 0.01
-
-    def numbers(self) -> dict[str, Any]:
-        return {"threshold": self.threshold, **super().numbers()}
-
-    def _scale(self, sample: Sample) -> Array:
-        return np.fmax(np.abs(sample.actual), sample.magnitude).clip(2.0**-14 / self.threshold, None) + 1e-9
-
-    def allowed(self, sample: Sample) -> Any:
-        return np.maximum(_below(self.threshold), self.threshold * self._scale(sample))
-
-    def accepts_special(self, sample: Sample) -> Any:
-        return True
-
-    def totals(self, sample: Sample, failed: Array | None) -> Totals:
-        return {} if failed is None else {"max_error": (sample.difference / self._scale(sample))[failed].max()}
-
-    def objections(self, totals: Totals) -> list[str]:
-        worst = totals.get("max_error", 0.0)
-        return [f"a relative error of {worst:.3g} reaches 0.1"] if worst >= 0.1 else []
-
-
-def baseline_totals(sample: Sample) -> Totals:
-    """The figures that the dual-benchmark rules take from the kernel and from the baseline alike."""
-    ordinary = _ordinary(sample)
-    large = ordinary & (sample.magnitude >= _small_value(sample.format))
-    relative, errors = _relative(sample)[large], sample.difference[large]
-    return {
-        "max_finite": sample.difference.max(where=ordinary, initial=0.0),
-        "max_relative": relative.max(initial=0.0),
-        "relative": relative.sum(),
-        "large_squares": np.square(errors).sum(),
-        "large": errors.size,
-        "small_errors": np.count_nonzero(ordinary & ~large & (sample.difference > _small_error(sample.format))),
-    }
-
-
-def _small_value(fmt: Format) -> float:
-    return _by_dtype(fmt, 2.0**-11, 2.0**-8, 2.0**-14)
-
-
-def _small_error(fmt: Format) -> float:
-    return _by_dtype(fmt, 2.0**-16, 2.0**-16, 2.0**-30)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Flash(Rule):
-    baseline_error: float
-
-    def numbers(self) -> dict[str, Any]:
-        return {"factor": 2, "pre_check": True}
-
-    def allowed(self, sample: Sample) -> Any:
-        return 2 * self.baseline_error
-
-    def accepts_special(self, sample: Sample) -> Any:
-        return _equal_infinities(sample)
-
-    def note(self, totals: Totals) -> str:
-        return _PRE_CHECK
-
-
-@dataclass(frozen=True, kw_only=True)
-class CannLevel(Rule):
-    """Limits on the ratios of MARE, MERE and RMSE to the baseline's, and on errors among small values."""
-
-    limits: tuple[float, float, float]
-    baseline: Totals
-    format: Format
-
-    def numbers(self) -> dict[str, Any]:
-        return {
-            **dict(zip(("mare_ratio", "mere_ratio", "rmse_ratio"), self.limits, strict=True)),
-            "pre_check": True,
-        }
-
-    def allowed(self, sample: Sample) -> Any:
-        floor = _small_value(self.format)
-        large = self.limits[0] * max(self.baseline["max_relative"], floor) * (sample.magnitude + 1e-7)
-        return np.where(sample.magnitude >= floor, large, _small_error(self.format))
-
-    def accepts_special(self, sample: Sample) -> Any:
-        assert sample.baseline is not None
-        return sample.agree | same_special(sample.actual, sample.baseline)
-
-    def totals(self, sample: Sample, failed: Array | None) -> Totals:
-        return baseline_totals(sample)
-
-    def objections(self, totals: Totals) -> list[str]:
-        def metrics(of: Totals) -> tuple[float, float, float]:
-            count = max(of["large"], 1)
-            return of["max_relative"], of["relative"] / count, math.sqrt(of["large_squares"] / count)
-
-        floor = _small_value(self.format)
-        ratios = [own / max(base, floor) for own, base in zip(metrics(totals), metrics(self.baseline), strict=True)]
-        ratios.append(totals["small_errors"] / max(self.baseline["small_errors"], 1))
-        named = zip(("MARE", "MERE", "RMSE", "small-value"), ratios, (*self.limits, 2), strict=True)
-        over = [f"the {name} ratio {ratio:.3g} is over {limit:g}" for name, ratio, limit in named if ratio > limit]
-        return over + _special_objection(totals)
-
-    def passes(self, totals: Totals) -> bool:
-        return not self.objections(totals)
-
-    def note(self, totals: Totals) -> str:
-        return "; ".join([*self.objections(totals), _PRE_CHECK])
-
-
-def _torch_rtol(fmt: Format) -> float:
-    return 1e-7 if fmt == FLOAT64 else _by_dtype(fmt, 1e-3, 1.6e-2, 1.3e-6)
-
-
-def _kernelbench(fmt: Format) -> Rule:
-    limit = _by_dtype(fmt, 1e-2, 1e-2, 1e-4)
-    return AllClose(rtol=limit, atol=limit, rtol_scales_actual=True)
-
-
-# Each takes the output's dtype and the length of its reduction.
-PLAIN_STANDARDS: dict[str, Callable[[Format, int], Rule]] = {
-    "torch": lambda fmt, length: AllClose(rtol=_torch_rtol(fmt), atol=1e-7 if fmt == FLOAT64 else 1e-5),
-    "ck": lambda fmt, length: AllClose(
-        rtol=_by_dtype(fmt, 1e-3, 1e-3, 1e-5), atol=_by_dtype(fmt, 1e-3, 1e-3, 3e-6), admits_infinity=False
+from opbench.arrays.formats import (
+    BFLOAT16,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    TENSOR_FORMATS,
+    Format,
+)
+from opbench.errors import CaseError
+from opbench.judge.criteria import (
+    AllClose,
+    CannLevel,
+    CannMere,
+    CannMixed,
+    DoubleThousandth,
+    Exact,
+    Flash,
+    MsOpSt,
+    WithinOneCode,
+    error_figures,
+)
+from opbench.judge.rules import Auto, Fixed, Rule, Tolerance, Totals
+from opbench.judge.sample import Sample
+
+_INTEGERS = [each for each in TENSOR_FORMATS.values() if each.is_integer]
+_FLOAT8 = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
+# Of torch and FlagGems.
+_RTOLS = {FLOAT16: 1e-3, BFLOAT16: 1.6e-2, FLOAT32: 1.3e-6, FLOAT64: 1e-7}
+# The columns of Huawei's tables.
+_CANN = (FLOAT16, BFLOAT16, FLOAT32, E4M3, E5M2)
+
+
+def _cann(*columns: Any) -> dict[Format, Any]:
+    return dict(zip(_CANN, columns, strict=True))
+
+
+def _mixed(rtol_bits: int, atol_bits: int, cap: float, cap_ulps: int = 0) -> Rule:
+    return CannMixed(rtol=2.0**-rtol_bits, atol=2.0**-atol_bits, cap=cap, cap_ulps=cap_ulps, ratio=0.01)
+
+
+# A standard has a rule for each dtype that its source speaks of.
+PLAIN_STANDARDS: dict[str, Mapping[Format, Rule]] = {
+    "torch": {
+        **dict.fromkeys(TENSOR_FORMATS.values(), AllClose(rtol=0, atol=0)),
+        **{fmt: AllClose(rtol=rtol, atol=1e-7 if fmt == FLOAT64 else 1e-5) for fmt, rtol in _RTOLS.items()},
+    },
+    "ck": {
+        **dict.fromkeys((FLOAT16, BFLOAT16, E5M2, E5M2FNUZ), AllClose(rtol=1e-3, atol=1e-3, admits_infinity=False)),
+        **dict.fromkeys((FLOAT32, FLOAT64), AllClose(rtol=1e-5, atol=3e-6, admits_infinity=False)),
+        **dict.fromkeys((E4M3, E4M3FNUZ), WithinOneCode(rtol=0, atol=0.1, admits_infinity=False)),
+        **dict.fromkeys(_INTEGERS, AllClose(rtol=0, atol=0)),
+    },
+    "flaggems": {
+        fmt: AllClose(rtol=rtol, atol=1e-4)
+        for fmt, rtol in (_RTOLS | dict.fromkeys(_FLOAT8, 1e-3) | dict.fromkeys(_INTEGERS, 0.0)).items()
+    },
+    "kernelbench": {
+        fmt: AllClose(rtol=limit, atol=limit, rtol_scales_actual=True)
+        for fmt, limit in {FLOAT16: 1e-2, BFLOAT16: 1e-2, FLOAT32: 1e-4}.items()
+    },
+    "cann-mixed": _cann(_mixed(9, 9, 0.1), _mixed(6, 6, 1), _mixed(10, 16, 0.01), _mixed(2, 4, 4), _mixed(1, 3, 8)),
+    "cann-mixed-2": _cann(
+        *(_mixed(bits, bits, cap, cap_ulps=32) for bits, cap in ((10, 0.1), (7, 0.1), (13, 0.01), (3, 1), (2, 1)))
     ),
-    "flaggems": lambda fmt, length: AllClose(rtol=_torch_rtol(fmt), atol=1e-4 * length),
-    "kernelbench": lambda fmt, length: _kernelbench(fmt),
-    "cann-mixed": lambda fmt, length: CannMixed(
-        rtol=_by_dtype(fmt, 2.0**-9, 2.0**-6, 2.0**-10),
-        atol=_by_dtype(fmt, 2.0**-9, 2.0**-6, 2.0**-16),
-        cap=_by_dtype(fmt, 0.1, 1, 0.01),
-        ratio=0.01,
-    ),
-    "cann-mere": lambda fmt, length: CannMere(threshold=_by_dtype(fmt, 2.0**-10, 2.0**-7, 2.0**-13)),
-    "double-thousandth": lambda fmt, length: DoubleThousandth(ratio=1e-3),
-    "msopst": lambda fmt, length: MsOpSt(ratio=0.05),
-    "exact": lambda fmt, length: Exact(),
+    "cann-mere": _cann(*(CannMere(threshold=2.0**-bits) for bits in (10, 7, 13, 3, 2))),
+    "double-thousandth": {fmt: DoubleThousandth(ratio=1e-3, eps=2.0**-52) for fmt in _RTOLS}
+    | {BFLOAT16: DoubleThousandth(ratio=1e-3, eps=2.0**-8)},
+    "msopst": dict.fromkeys(_RTOLS, MsOpSt(ratio=0.05)),
+    "exact": dict.fromkeys(TENSOR_FORMATS.values(), Exact()),
 }
-# Each takes the output's dtype and the baseline's totals.
-BASELINE_STANDARDS: dict[str, Callable[[Format, Totals], Rule]] = {
-    "flash-2x": lambda fmt, baseline: Flash(baseline_error=baseline["max_finite"]),
-    "cann-l0": lambda fmt, baseline: CannLevel(limits=(10, 2, 2), baseline=baseline, format=fmt),
-    "cann-l1": lambda fmt, baseline: CannLevel(limits=(5, 1.5, 1.5), baseline=baseline, format=fmt),
-    "cann-l2": lambda fmt, baseline: CannLevel(limits=(2, 1.2, 1.2), baseline=baseline, format=fmt),
+# Where the dual benchmark's small values begin, and the error that counts among them.
+_SMALL = _cann(*((2.0**-value, 2.0**-error) for value, error in ((11, 16), (8, 16), (14, 30), (4, 6), (3, 5))))
+_LEVELS = {"cann-l0": (10, 2, 2), "cann-l1": (5, 1.5, 1.5), "cann-l2": (2, 1.2, 1.2)}
+# These need a second implementation's errors. Each has the dtypes that it speaks of.
+BASELINE_STANDARDS: dict[str, tuple[Format, ...]] = {
+    "flash-2x": (FLOAT16, BFLOAT16, FLOAT32, E4M3),
+    **dict.fromkeys(_LEVELS, _CANN),
 }
-STANDARDS = (*PLAIN_STANDARDS, *BASELINE_STANDARDS)
+_DTYPES: dict[str, Collection[Format]] = {**PLAIN_STANDARDS, **BASELINE_STANDARDS}
+STANDARDS = tuple(_DTYPES)
 TOLERANCE_NAMES = ("auto", *STANDARDS)
 
 
-def rule_for(tolerance: Tolerance, fmt: Format, reduce_length: int = 1, baseline: Totals | None = None) -> Rule:
-    if tolerance.name == "auto":
+def speaks_of(name: str, fmt: Format) -> bool:
+    """Whether the tolerance of this name has a rule for the dtype."""
+    return name not in _DTYPES or fmt in _DTYPES[name]
+
+
+def baseline_totals(sample: Sample) -> Totals:
+    """What `rule_for` needs from one block of a baseline's output."""
+    return error_figures(sample, *_SMALL.get(sample.format, (0.0, 0.0)))
+
+
+def rule_for(
+    tolerance: Tolerance,
+    fmt: Format,
+    reduce_length: int = 1,
+    baseline: Totals | None = None,
+    *,
+    is_gradient: bool = False,
+    equal_nan: bool = False,
+) -> Rule:
+    """`equal_nan` says that FlagGems' own test of the operator lets NaN match NaN."""
+    name = tolerance.name
+    if name == "auto":
         return Auto(ratio=tolerance.mismatch_ratio)
-    if tolerance.name == "fixed":
+    if name == "fixed":
         return Fixed(rtol=tolerance.rtol, atol=tolerance.atol, ratio=tolerance.mismatch_ratio)
-    if tolerance.name in PLAIN_STANDARDS:
-        return PLAIN_STANDARDS[tolerance.name](fmt, reduce_length)
+    if not speaks_of(name, fmt):
+        covered = ", ".join(each.name for each in TENSOR_FORMATS.values() if speaks_of(name, each))
+        raise CaseError(f"the standard {name} says nothing of {fmt.name}, only of {covered}; choose another tolerance")
+    if name in PLAIN_STANDARDS:
+        rule = PLAIN_STANDARDS[name][fmt]
+        if name == "flaggems" and isinstance(rule, AllClose):
+            return replace(rule, atol=rule.atol * reduce_length, equal_nan=equal_nan)
+        return rule
     assert baseline is not None
-    return BASELINE_STANDARDS[tolerance.name](fmt, baseline)
+    if name in _LEVELS:
+        small_value, small_error = _SMALL[fmt]
+        return CannLevel(limits=_LEVELS[name], baseline=baseline, small_value=small_value, small_error=small_error)
+    return Flash(factor=3 if is_gradient else 2, baseline_error=baseline.get("max_finite", 0.0))

@@ -2,50 +2,78 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from opbench.arrays.formats import Array, Format, binade, round_to
+from opbench.arrays.formats import Array, Format, ulp
 from opbench.judge.results import Element, OutputResult
-from opbench.judge.rules import Rule, Totals
+from opbench.judge.rules import Auto, Rule, Totals
 from opbench.judge.sample import Sample
+from opbench.judge.screen import notable_places
 
 WORST_SHOWN = 5
 # Dot products are the fastest sum of squares, and at this length BLAS starts no threads of its own.
 _DOT_LENGTH = 4096
 
 
-@dataclass(frozen=True)
-class Marks:
+class _Shares:
     """Each element's error as a share of what it is allowed. Above 1 it fails."""
 
-    share: Array
-    allowed: Any
-    peak_place: int
-    # Infinities that pass because a value within the allowance would overflow.
-    overflowed: Array | None
+    def __init__(self, sample: Sample, rule: Rule) -> None:
+        self.sample, self.error, self.allowed = sample, rule.error(sample), rule.allowed(sample)
+        # Values that pass because one within the allowance would overflow to them.
+        self.overflowed: Array | None = None
+        share = self.error / self.allowed
+        if sample.special is not None:
+            accepted = rule.accepts_special(sample)
+            if rule.admits_overflow:
+                self.overflowed = sample.may_overflow(rule.before_cast(sample, self.allowed))
+                accepted = accepted | self.overflowed
+            share = np.where(sample.special, np.where(accepted, 0.0, np.inf), share)
+        self.place = int(share.argmax())
+        if np.isnan(share.flat[self.place]):
+            share = np.where(np.isnan(share), np.where(self.error == 0, 0.0, np.inf), share)
+            self.place = int(share.argmax())
+        self.share: Array = share
+        self.peak = float(share.flat[self.place])
+
+
+class Marks:
+    """A block under a rule. Of a block that passes `auto`, only the notable elements are marked until more is asked."""
+
+    def __init__(self, sample: Sample, rule: Rule) -> None:
+        # A caller may give the sample another bound later.
+        self._sample, self._rule = copy(sample), rule
+        places = notable_places(sample, rule) if isinstance(rule, Auto) else None
+        if places is not None and (some := _Shares(sample.at(places), rule)).peak <= 1:
+            self.notable, self.peak_place = some, int(places[some.place])
+        else:
+            self.notable, self.peak_place = self.whole, self.whole.place
+        self.peak = self.notable.peak
+
+    @cached_property
+    def whole(self) -> _Shares:
+        return _Shares(self._sample, self._rule)
 
     @property
-    def peak(self) -> float:
-        return float(self.share.flat[self.peak_place])
+    def share(self) -> Array:
+        return self.whole.share
+
+    @property
+    def allowed(self) -> Any:
+        return self.whole.allowed
+
+    @property
+    def overflowed(self) -> Array | None:
+        return self.notable.overflowed
 
 
 def mark(sample: Sample, rule: Rule) -> Marks:
-    error, allowed = rule.error(sample), rule.allowed(sample)
-    share, overflowed = error / allowed, None
-    if sample.special is not None:
-        accepted = rule.accepts_special(sample)
-        if rule.admits_overflow:
-            overflowed = sample.may_overflow(rule.reach(sample, allowed))
-            accepted = accepted | overflowed
-        share = np.where(sample.special, np.where(accepted, 0.0, np.inf), share)
-    place = int(share.argmax())
-    if np.isnan(share.flat[place]):
-        share = np.where(np.isnan(share), np.where(error == 0, 0.0, np.inf), share)
-        place = int(share.argmax())
-    return Marks(share, allowed, place, overflowed)
+    return Marks(sample, rule)
 
 
 def merge_totals(into: Totals, more: Totals) -> None:
@@ -74,15 +102,19 @@ class Tally:
 def tally(sample: Sample, rule: Rule, marks: Marks, locate: Callable[[int], int]) -> Tally:
     """`locate` turns a flat place in the block into one in the whole output."""
     failed = marks.share > 1 if marks.peak > 1 else None
+    notable = marks.notable
+    difference = sample.difference if marks.overflowed is None else np.where(marks.overflowed, 0.0, sample.difference)
     totals: Totals = {
         "size": sample.actual.size,
         "mismatches": 0 if failed is None else np.count_nonzero(failed),
-        "signal": _signal(sample, rule, marks.allowed),
-        **_metrics(sample, marks.overflowed),
-        **rule.totals(sample, failed),
+        "signal": _signal(marks, rule),
+        "max_abs": sample.max_abs if marks.overflowed is None else difference.max(),
+        "squares": _sum_of_squares(difference) if sample.max_abs else 0,
+        **_largest_errors(notable, rule, notable.sample.difference if marks.overflowed is None else difference),
+        **rule.totals(notable.sample, failed),
     }
     if sample.special is not None:
-        totals["special_expected"] = np.count_nonzero(~np.isfinite(round_to(sample.expected, sample.format)))
+        totals["special_expected"] = np.count_nonzero(~(np.isfinite(sample.rounded) & np.isfinite(sample.expected)))
         totals["special_mismatches"] = np.count_nonzero(sample.special & (marks.share > 1))
         excused = sample.agree if marks.overflowed is None else sample.agree | marks.overflowed
         totals["special_unmatched"] = np.count_nonzero(sample.special & ~excused)
@@ -92,30 +124,34 @@ def tally(sample: Sample, rule: Rule, marks: Marks, locate: Callable[[int], int]
     return result
 
 
-def _signal(sample: Sample, rule: Rule, allowed: Any) -> Any:
+def _signal(marks: Marks, rule: Rule) -> int:
     """How many elements an output of zeros would fail. Where none may fail, finding one is enough."""
-    place = sample.largest_place
-    if (
-        not rule.ratio
-        and np.shape(allowed) == sample.actual.shape
-        and sample.magnitude.flat[place] > allowed.flat[place]
-    ):
+    some = marks.notable
+    if not rule.ratio and (some.sample.magnitude > some.allowed).any():
         return 1
-    return np.count_nonzero(sample.magnitude > allowed)
+    return int(np.count_nonzero(marks.whole.sample.magnitude > marks.allowed))
 
 
-def _metrics(sample: Sample, overflowed: Array | None) -> Totals:
-    difference, max_abs = sample.difference, sample.max_abs
-    if overflowed is not None:
-        difference = np.where(overflowed, 0.0, difference)
-        max_abs = float(difference.max())
-    scratch = binade(sample.magnitude, sample.format)
-    max_ulp = np.divide(difference, scratch, out=scratch).max() * 2.0**sample.format.mantissa_bits
+def _largest_errors(shares: _Shares, rule: Rule, difference: Array) -> Totals:
+    sample = shares.sample
+    scratch = ulp(sample.magnitude, sample.format)
+    max_ulp = np.divide(difference, scratch, out=scratch).max()
     max_rel = np.divide(difference, sample.magnitude, out=scratch).max()
     if not max_rel < np.inf:
         # An error against an expected 0 has no relative size.
         max_rel = scratch.max(where=(sample.magnitude > 0) | np.isinf(difference), initial=0.0)
-    return {"max_abs": max_abs, "max_rel": max_rel, "max_ulp": max_ulp, "squares": _sum_of_squares(difference)}
+    return {"max_rel": max_rel, "max_ulp": max_ulp, "max_beyond_rounding": _beyond_rounding(shares, rule, scratch)}
+
+
+def _beyond_rounding(shares: _Shares, rule: Rule, scratch: Array) -> float:
+    """The largest (error - rounding) / (allowed - rounding), where the rounding is the output's own."""
+    if shares.peak in (0, np.inf):
+        return shares.peak
+    np.subtract(shares.error, shares.allowed, out=scratch)
+    scratch /= rule.slack(shares.sample, shares.allowed)
+    if shares.sample.special is not None:
+        scratch[shares.sample.special] = -1
+    return 1 + float(np.fmax.reduce(scratch, axis=None, initial=-1.0))
 
 
 def _sum_of_squares(values: Array) -> float:
@@ -135,7 +171,8 @@ def _worst(sample: Sample, marks: Marks, places: Array, locate: Callable[[int], 
         (
             -float(marks.share.flat[at]),
             locate(at),
-            *(float(x.flat[at]) for x in (sample.actual, sample.expected, allowed)),
+            *(x.flat[at].item() for x in (sample.actual, sample.expected)),
+            float(allowed.flat[at]),
         )
         for at in places[np.argsort(-shares, kind="stable")[:WORST_SHOWN]].tolist()
     ]
@@ -156,12 +193,15 @@ def output_result(
     unravel: Callable[[int], tuple[int, ...]],
     standards: dict[str, bool] | None = None,
 ) -> OutputResult:
-    totals = whole.totals
+    totals, tolerance = whole.totals, {"name": tolerance_name, **rule.numbers()}
+    if not totals:
+        return OutputResult(name, fmt.name, True, tolerance, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, (), standards=standards)
+    beyond = totals["max_beyond_rounding"]
     return OutputResult(
         name=name,
         dtype=fmt.name,
         passed=rule.passes(totals),
-        tolerance={"name": tolerance_name, **rule.numbers()},
+        tolerance=tolerance,
         size=int(totals["size"]),
         mismatches=int(totals["mismatches"]),
         max_abs=totals["max_abs"],
@@ -169,6 +209,8 @@ def output_result(
         max_ulp=totals["max_ulp"],
         rmse=_steady(math.sqrt(totals["squares"] / totals["size"])),
         used=_steady(whole.used),
+        # A tolerance that is tighter than the rounding has nothing beyond it to use.
+        used_beyond_rounding=None if beyond == np.inf and whole.used < np.inf else _steady(beyond),
         worst_index=unravel(whole.place),
         worst=tuple(
             Element(unravel(place), actual, expected, _steady(allowed), _steady(-share))
@@ -180,7 +222,8 @@ def output_result(
 
 
 def zeros_would_pass(rule: Rule, totals: Totals) -> bool:
-    return not totals.get("special_expected") and totals["signal"] / totals["size"] <= rule.ratio
+    """Also of an empty output."""
+    return not totals or (not totals.get("special_expected") and totals["signal"] / totals["size"] <= rule.ratio)
 
 
 def leak_warning(result: OutputResult, totals: Totals) -> list[str]:

@@ -150,5 +150,5 @@ def test_tolerance_all_gates_on_the_cases_own_and_shows_each_standard(cli, write
     assert outcome.code == code
     shown = outcome.json["cases"][0]["outputs"][0]["standards"]
     assert shown == {name: cli("run", "t.yaml", "--tolerance", name).code == 0 for name in STANDARDS}
-    assert len(shown) == 13
+    assert len(shown) == 14
     assert set(shown.values()) == {True, False}

@@ -9,8 +9,9 @@ import numpy as np
 from opbench.arrays import blocks
 from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of
 from opbench.errors import Declined
-from opbench.sim.buffer import LocalBuffer, Region, round_up
+from opbench.sim.buffer import Region, planned_bytes, round_up
 from opbench.sim.chips import ASCEND_310P, BLOCK_BYTES, Chip
+from opbench.sim.tile import Tile
 from opbench.sim.tiling import Machine, Plan
 
 # The buffer is cut into this many equal parts, for the operands and the scratch space.
@@ -60,13 +61,15 @@ def run_tiles(
     approximate: str,
     sources: Mapping[str, Array],
     destinations: Mapping[str, Array],
-    kernel: Callable[..., tuple[Array, ...]],
+    kernel: Callable[..., tuple[Tile, ...]],
 ) -> Plan:
-    """Call `kernel` with a tile of each [N, M] source, and store what it returns in the destinations."""
+    """Call `kernel` with a core and a tile of each [N, M] source, and store what it returns in the destinations."""
     m, settings, chip = machine.arithmetic, machine.settings, machine.settings.chip
     if chip == ASCEND_310P and approximate == "erf":
         raise Declined(f"{chip.name} has no erf GELU")
     formats = {name: format_of(each) for name, each in {**sources, **destinations}.items()}
+    if lacking := sorted(fmt.name for fmt in {m.dtype, m.precision.compute, *formats.values()} - set(_PARTS)):
+        raise Declined(f"the GeGLU kernels have no {lacking[0]}")
     widest = max((m.dtype, *formats.values()), key=lambda fmt: fmt.itemsize)
     rows, width = next(iter(sources.values())).shape
     tiling = choose_tiling(chip, widest, approximate, width)
@@ -77,25 +80,29 @@ def run_tiles(
     )
     regions = [Region(name, height, piece, fmt, packed) for name, fmt in formats.items()]
     part_bytes = tiling.capacity * widest.itemsize
-    buffer = LocalBuffer(chip, m, regions, (chip.buffer_bytes // part_bytes - len(regions)) * part_bytes, align)
-    plan = Plan(settings, rows, width, height, piece, buffer.used_bytes, f"{tiling.path}, tiling key {tiling.key}")
+    peak = planned_bytes(chip, regions, (chip.buffer_bytes // part_bytes - len(regions)) * part_bytes)
+    plan = Plan(
+        settings, rows, width, height, piece, peak, 1 if packed else align, f"{tiling.path}, tiling key {tiling.key}"
+    )
     # The 310P adds unaligned rows onto a zeroed output, which turns -0 into +0.
     adds_onto_zero = chip == ASCEND_310P and width % align != 0
 
-    def run_batch(batch: tuple[slice, slice, int]) -> None:
-        span, columns, rows_per_tile = batch
-        count = min(piece, columns.stop - columns.start)
-        tiles = (each[span, columns].reshape(-1, rows_per_tile, count) for each in sources.values())
-        results = kernel(*map(buffer.copy_in, sources, tiles))
-        for (name, destination), values in zip(destinations.items(), results, strict=True):
-            values = m.accumulate(m.cast(values, formats[name]), 0) if adds_onto_zero else values
-            destination[span, columns] = buffer.copy_out(name, values, count).reshape(span.stop - span.start, -1)
+    def run_batch(batch: tuple[slice, slice]) -> None:
+        span, columns = batch
+        core, count = machine.core(), min(piece, columns.stop - columns.start)
+
+        def tiles(tensor: Array) -> Array:
+            return tensor[span, columns].reshape(span.stop - span.start, -1, count)
+
+        results = kernel(core, *(core.copy_in(tiles(each), round_up(count, plan.align)) for each in sources.values()))
+        for (name, destination), tile in zip(destinations.items(), results, strict=True):
+            core.copy_out(tiles(destination), tile.to(formats[name]).plus(0) if adds_onto_zero else tile)
 
     if tiling.path == "split rows":
         whole, together = width - width % piece, max(1, settings.batch_elements // piece)
         strips = [*blocks.spans(whole, together * piece), *([slice(whole, width)] if whole < width else [])]
-        batches = [(span, strip, 1) for span in blocks.spans(rows, together * piece // whole) for strip in strips]
+        batches = [(span, strip) for span in blocks.spans(rows, together * piece // whole) for strip in strips]
     else:
-        batches = [(batch.span, slice(0, width), batch.rows_per_tile) for batch in plan.batches]
+        batches = [(batch.span, slice(0, width)) for batch in plan.batches]
     blocks.for_each(run_batch, batches)
     return plan

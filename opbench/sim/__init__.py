@@ -1,1 +1,1 @@
-"""The simulated machine. It follows published sources and has not been checked on hardware."""
+"""The simulated machine. docs/simulator.md says which parts of it have been compared with hardware."""

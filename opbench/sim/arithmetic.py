@@ -1,19 +1,28 @@
-"""Vector arithmetic. Values ride in float32 carriers, and every operation rounds once to its format."""
+"""Vector arithmetic, which tiles are built on. Every float operation rounds once to its format; integers are exact.
 
-from collections.abc import Callable
+Values ride in carriers: float64 for that format, float32 for every other float, and int64 or bool.
+"""
+
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opbench.arrays import summation
-from opbench.arrays.formats import FLOAT32, Array, Format, format_of, round_to, store, widen
-from opbench.arrays.lookup import table_arguments, table_index
+from opbench.arrays.formats import FLOAT32, Array, Format, exact, format_of, round_to, store, widen
 from opbench.formula.precision import Precision
 
-Operand: TypeAlias = Array | np.float32 | float
+Operand: TypeAlias = Array | np.floating[Any] | float
 LANES = 64
+
+
+def carrier_of(fmt: Format) -> type[Any]:
+    return np.int64 if fmt.is_integer else np.float64 if fmt.bits == 64 else np.float32
+
+
+def _is_integer(value: Operand) -> bool:
+    return isinstance(value, int) or (not isinstance(value, float) and value.dtype.kind != "f")
 
 
 @dataclass(frozen=True)
@@ -22,77 +31,64 @@ class Arithmetic:
     # The case's dtype: the T of the vendors' templates.
     dtype: Format
 
-    def load(self, stored: Array) -> Array:
-        """Stored values as a new carrier in the compute dtype."""
-        values = widen(stored)
+    def loaded_as(self, fmt: Format) -> Format:
+        """The format that stored values have once they are loaded."""
         compute = self.precision.compute
-        return values if compute.holds(format_of(stored)) else self.cast(values, compute)
+        return fmt if fmt.is_integer or compute.holds(fmt) else compute
+
+    def load(self, stored: Array) -> Array:
+        """Stored values as a new carrier."""
+        fmt, compute = format_of(stored), self.precision.compute
+        if fmt.is_integer:
+            return exact(stored)
+        if compute.holds(fmt):
+            return widen(stored, carrier_of(compute))
+        return self.cast(widen(stored, carrier_of(fmt)), compute)
 
     def store(self, values: Array, fmt: Format) -> Array:
         return store(values, fmt, truncate=self.precision.truncates, saturate=self.precision.saturates)
 
     def cast(self, values: Array, fmt: Format) -> Array:
-        if fmt == FLOAT32:
-            return values
-        return round_to(values, fmt, truncate=self.precision.truncates, saturate=self.precision.saturates)
+        if fmt.is_integer:
+            return exact(self.store(values, fmt))
+        if fmt.mantissa_bits >= FLOAT32.mantissa_bits:
+            return values.astype(carrier_of(fmt), copy=False)
+        narrow = round_to(values, fmt, truncate=self.precision.truncates, saturate=self.precision.saturates)
+        return narrow.astype(carrier_of(self.precision.compute), copy=False)
 
-    def constant(self, value: float, fmt: Format | None = None) -> np.float32:
-        return _constant(value, fmt or self.precision.compute)
+    def constant(self, value: float, fmt: Format | None = None) -> np.floating[Any]:
+        # The cache would take -0 for 0.
+        return _constant(value, fmt or self.precision.compute) if value else np.float32(value)
 
     def rounded(self, values: Array, fmt: Format) -> Array:
         """The rounding of an instruction's result: to nearest, whatever casts do."""
-        return values if fmt.itemsize == 4 else round_to(values, fmt, saturate=self.precision.saturates)
+        if fmt.mantissa_bits < FLOAT32.mantissa_bits:
+            values = round_to(values, fmt, saturate=self.precision.saturates)
+        return values.astype(carrier_of(fmt), copy=False)
 
-    def _apply(self, ufunc: np.ufunc, a: Operand, b: Operand, fmt: Format | None = None) -> Array:
-        left = self.constant(a) if isinstance(a, int | float) else a
-        right = self.constant(b) if isinstance(b, int | float) else b
-        return self.rounded(ufunc(left, right), fmt or self.precision.compute)
+    def as_float(self, value: Operand) -> Any:
+        """A number, or a carrier of integers, in the compute dtype."""
+        if isinstance(value, int | float):
+            return self.constant(value)
+        return value if value.dtype.kind == "f" else self.rounded(value.astype(np.float64), self.precision.compute)
 
-    def add(self, a: Operand, b: Operand) -> Array:
-        return self._apply(np.add, a, b)
+    def apply(self, ufunc: np.ufunc, a: Operand, b: Operand, fmt: Format | None = None) -> Array:
+        result: Array
+        if _is_integer(a) and _is_integer(b) and ufunc is not np.divide:
+            result = ufunc(a, b, dtype=np.int64)
+            return result
+        fmt = fmt or self.precision.compute
+        result = ufunc(self.as_float(a), self.as_float(b), dtype=np.float64 if fmt.bits == 64 else None)
+        return self.rounded(result, fmt)
 
-    def sub(self, a: Operand, b: Operand) -> Array:
-        return self._apply(np.subtract, a, b)
-
-    def mul(self, a: Operand, b: Operand, fmt: Format | None = None) -> Array:
-        return self._apply(np.multiply, a, b, fmt)
-
-    def div(self, a: Operand, b: Operand) -> Array:
-        return self._apply(np.divide, a, b)
-
-    def max(self, a: Operand, b: Operand) -> Array:
-        return self._apply(np.maximum, a, b)
-
-    def row_max(self, a: Array, columns: int) -> Array:
-        """The largest of each row's first `columns`; the padding is masked out."""
-        return a[..., :columns].max(axis=-1, keepdims=True)
-
-    def clamp(self, a: Array, limit: float) -> Array:
-        """max(min(a, limit), -limit)."""
-        return a.clip(self.constant(-limit), self.constant(limit))
-
-    def sqrt(self, a: Array) -> Array:
-        return self.rounded(np.sqrt(a), self.precision.compute)
-
-    def exp(self, a: Array) -> Array:
-        return self._through_float64(np.exp, a)
-
-    def ln(self, a: Array) -> Array:
-        return self._through_float64(np.log, a)
-
-    def _through_float64(self, ufunc: np.ufunc, a: Array) -> Array:
-        # NumPy's float32 exp and log differ between CPUs; the rounded float64 result does not.
+    def function(self, ufunc: np.ufunc, a: Array) -> Array:
+        """NumPy's float32 exp and log differ between CPUs; the rounded float64 result does not."""
         wide = a.astype(np.float64)
-        return self.rounded(ufunc(wide, out=wide), self.precision.compute).astype(np.float32)
-
-    def pointwise(self, program: Callable[["Arithmetic", Array], Array], loaded: Array) -> Array:
-        """`program(self, loaded)` for an elementwise program, from a table where that is faster."""
-        index = table_index(loaded)
-        return program(self, loaded) if index is None else _table(self, program).take(index, mode="clip")
+        return self.rounded(ufunc(wide, out=wide), self.precision.compute)
 
     def accumulate(self, total: Operand, term: Operand) -> Array:
         """One add of a running sum."""
-        return self._apply(np.add, total, term, self.precision.accumulate)
+        return self.apply(np.add, total, term, self.precision.accumulate)
 
     def tree_sum(self, terms: Array) -> Array:
         """Adjacent pairs along the last axis, then pairs of those, down to length 1. Missing lanes are zero."""
@@ -104,7 +100,8 @@ class Arithmetic:
 
     def lane_sum(self, terms: Array, lanes: Array | None = None) -> Array:
         """Lane j of 64 adds elements j, j + 64, ... of the last axis in order, starting from `lanes` or zero."""
-        lanes = np.zeros((*terms.shape[:-1], LANES), np.float32) if lanes is None else lanes.copy()
+        terms = self._summable(terms)
+        lanes = np.zeros((*terms.shape[:-1], LANES), terms.dtype) if lanes is None else lanes.copy()
         for start in range(0, terms.shape[-1], LANES):
             group = terms[..., start : start + LANES]
             active = lanes[..., : group.shape[-1]]
@@ -113,22 +110,23 @@ class Arithmetic:
 
     def scan(self, terms: Array, axis: int, carry: Array | None = None) -> Array:
         """Inclusive prefix sums, strictly in order."""
-        return summation.prefix_sums(terms, axis, self.precision.accumulate, carry, self.precision.saturates)
+        terms, precision = self._summable(terms), self.precision
+        if _is_integer(terms):
+            return np.cumsum(terms, axis) + (0 if carry is None else np.expand_dims(carry, axis))
+        return summation.prefix_sums(terms, axis, precision.accumulate, carry, precision.saturates)
 
     def sum_rows(self, terms: Array, carry: Array) -> Array:
         """Add the rows of [rows, columns] onto `carry`, strictly in order."""
+        terms = self._summable(self.as_float(terms))
         return summation.sum_rows(terms, self.precision.accumulate, carry, self.precision.saturates)
 
-    def shuffle_xor(self, lanes: Array, distance: int) -> Array:
-        """Give each lane, on the first axis, the value of the lane whose id differs in the bit `distance`."""
-        return lanes[np.arange(len(lanes)) ^ distance]
+    def _summable(self, terms: Array) -> Array:
+        """In a carrier that holds the accumulator too."""
+        wanted = np.int64 if _is_integer(terms) else carrier_of(self.precision.accumulate)
+        return terms.astype(np.promote_types(terms.dtype, wanted), copy=False)
 
 
 @lru_cache(maxsize=1 << 12)
-def _constant(value: float, fmt: Format) -> Any:
-    return np.float32(round_to(np.float64(value), fmt))
-
-
-@cache
-def _table(arithmetic: Arithmetic, program: Callable[[Arithmetic, Array], Array]) -> Array:
-    return np.concatenate([program(arithmetic, part) for part in np.split(table_arguments(), 16)])
+def _constant(value: float, fmt: Format) -> np.floating[Any]:
+    constant: np.floating[Any] = carrier_of(fmt)(round_to(np.float64(value), fmt))
+    return constant

@@ -1,12 +1,9 @@
-"""The local buffer of one Ascend core: finite, aligned to 32 bytes, and NaN wherever nothing was written."""
+"""The local buffer of one core, which is finite."""
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from opbench.arrays.formats import Array, Format
+from opbench.arrays.formats import Format
 from opbench.errors import CaseError
-from opbench.sim.arithmetic import Arithmetic
 from opbench.sim.chips import BLOCK_BYTES, Chip
 
 
@@ -33,46 +30,40 @@ class Region:
 
 
 class LocalBuffer:
-    """Tiles that run together on leading axes each see a buffer of their own, laid out alike."""
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self.used_bytes = self.peak_bytes = 0
 
-    def __init__(self, chip: Chip, arithmetic: Arithmetic, regions: list[Region], tmp_bytes: int, align: int) -> None:
-        self._arithmetic = arithmetic
-        self._regions = {region.name: region for region in regions}
-        self._align = align
-        self.used_bytes = 0
-        for name, size in [
-            *((region.name, region.bytes) for region in regions),
-            ("the tmp buffer", tmp_bytes),
-        ]:
-            self.used_bytes += round_up(size, BLOCK_BYTES)
-            if self.used_bytes > chip.buffer_bytes:
-                raise CaseError(
-                    f"local buffer overrun: {name} takes {size} bytes and would end at byte "
-                    f"{self.used_bytes}, but {chip.name} has {chip.buffer_bytes}"
-                )
-
-    def _check(self, name: str, step: str, tile: Array) -> None:
-        region = self._regions[name]
-        rows, columns = tile.shape[-2:]
-        if rows > region.rows or columns > region.columns:
+    def take(self, name: str, size: int) -> int:
+        """The bytes taken, which are whole blocks."""
+        taken = round_up(size, BLOCK_BYTES)
+        if self.used_bytes + taken > self._chip.buffer_bytes:
             raise CaseError(
-                f"local buffer overrun: {step} of {name} moves {rows}x{columns} elements, "
-                f"but its region holds {region.rows}x{region.columns}"
+                f"local buffer overrun: {name} takes {size} bytes and would end at byte "
+                f"{self.used_bytes + taken}, but {self._chip.name} has {self._chip.buffer_bytes}"
             )
+        self.used_bytes += taken
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
+        return taken
 
-    def copy_in(self, name: str, source: Array) -> Array:
-        """Load [..., rows, columns], with each row padded to 32 bytes with NaN."""
-        self._check(name, "copy in", source)
-        values = self._arithmetic.load(source)
-        columns = source.shape[-1]
-        if self._regions[name].packed or columns % self._align == 0:
-            return values
-        padded = np.full((*source.shape[:-1], round_up(columns, self._align)), np.nan, np.float32)
-        padded[..., :columns] = values
-        return padded
 
-    def copy_out(self, name: str, values: Array, columns: int) -> Array:
-        """The first `columns` of [..., rows, padded columns], cast to the operand's dtype."""
-        valid = values[..., :columns]
-        self._check(name, "copy out", valid)
-        return self._arithmetic.store(valid, self._regions[name].format)
+class Room:
+    """A tile's part of the buffer. It is free again once the kernel has let go of the tile and its views."""
+
+    _bytes = 0
+
+    def __init__(self, buffer: LocalBuffer, name: str, size: int) -> None:
+        self._buffer = buffer
+        self._bytes = buffer.take(name, size)
+
+    def __del__(self) -> None:
+        self._buffer.used_bytes -= self._bytes
+
+
+def planned_bytes(chip: Chip, regions: list[Region], tmp_bytes: int) -> int:
+    """The size of a layout that is fixed before the kernel runs."""
+    buffer = LocalBuffer(chip)
+    for region in regions:
+        buffer.take(region.name, region.bytes)
+    buffer.take("the tmp buffer", tmp_bytes)
+    return buffer.used_bytes

@@ -3,38 +3,56 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 
 from opbench.arrays import blocks
 from opbench.arrays.formats import Array, format_of
-from opbench.sim.buffer import LocalBuffer, Region
+from opbench.errors import Declined
+from opbench.sim.buffer import Region
+from opbench.sim.core import Core
+from opbench.sim.tile import Tile, maximum
 from opbench.sim.tiling import Batch, Footprint, Machine, Plan, plan_rows
 
+Kept = TypeVar("Kept")
 
-class _Rows:
+
+def flat_rows(tensor: Array, axes: int) -> Array:
+    """[rows, width], where a row is the last `axes` axes."""
+    return tensor.reshape(-1, math.prod(tensor.shape[tensor.ndim - axes :]))
+
+
+def flat_parameters(tensors: Mapping[str, Array], names: tuple[str, ...], x: Array, axes: int) -> dict[str, Array]:
+    """Those of the named tensors that are present, each as one row of x."""
+    shape = x.shape[x.ndim - axes :]
+    present = {name: tensors[name] for name in names if name in tensors}
+    for name, tensor in present.items():
+        if math.prod(tensor.shape[: max(tensor.ndim - axes, 0)]) > 1:
+            raise Declined(f"the tiled kernel takes one {name} for all rows")
+    return {
+        name: np.broadcast_to(each.reshape(each.shape[-axes:]), shape).reshape(-1) for name, each in present.items()
+    }
+
+
+class _Lines:
     """A tensor seen as [rows, width], where a row runs along `axis`."""
 
     def __init__(self, tensor: Array, axis: int) -> None:
         axis %= tensor.ndim
-        self._lines = tensor.reshape(math.prod(tensor.shape[:axis]), tensor.shape[axis], -1).swapaxes(1, 2)
-        outer, inner, self.width = self._lines.shape
+        self.lines = tensor.reshape(math.prod(tensor.shape[:axis]), tensor.shape[axis], -1).swapaxes(1, 2)
+        outer, inner, self.width = self.lines.shape
         self.count = outer * inner
 
-    def _index(self, span: slice) -> tuple[int | slice | Array, ...]:
-        inner = self._lines.shape[1]
+    def index(self, span: slice, piece: slice) -> tuple[int | slice | Array, ...]:
+        inner = self.lines.shape[1]
         if inner == 1:
-            return span, 0
+            return span, 0, piece
         first, start = divmod(span.start, inner)
         if start + span.stop - span.start <= inner:
-            return first, slice(start, start + span.stop - span.start)
-        return np.divmod(np.arange(span.start, span.stop), inner)
-
-    def read(self, span: slice, piece: slice) -> Array:
-        return self._lines[(*self._index(span), piece)]
-
-    def write(self, span: slice, piece: slice, values: Array) -> None:
-        self._lines[(*self._index(span), piece)] = values.reshape(-1, values.shape[-1])
+            return first, slice(start, start + span.stop - span.start), piece
+        return (*np.divmod(np.arange(span.start, span.stop), inner), piece)
 
 
 @dataclass(frozen=True)
@@ -56,30 +74,51 @@ class Operands:
         ]
 
 
-class Tile:
-    """One batch of tiles as a kernel sees it. Values are [tiles, rows, padded columns]."""
+class Rows:
+    """The rows that one call of a kernel works on. Its tiles are [tiles, rows, padded columns]."""
 
-    def __init__(self, tensors: dict[str, _Rows], operands: Operands, buffer: LocalBuffer, plan: Plan, batch: Batch):
-        self._tensors, self._operands, self._buffer, self._batch = tensors, operands, buffer, batch
+    def __init__(self, core: Core, tensors: dict[str, _Lines], operands: Operands, plan: Plan, batch: Batch) -> None:
+        self._core, self._tensors, self._operands, self._plan, self._batch = core, tensors, operands, plan, batch
         self.pieces = plan.pieces
-        self.holds_last_row = batch.span.stop == plan.rows
+        self.hold_the_last = batch.span.stop == plan.rows
 
-    def load(self, name: str, piece: slice = slice(0, 1)) -> Array:
+    def copy_in(self, name: str, piece: slice | None = None) -> Tile:
+        """A piece of an operand's rows, padded with NaN, or with no piece, a statistic."""
+        piece, width = (slice(0, 1), 1) if piece is None else (piece, self._plan.padded(piece))
         if name in self._operands.parameters:
-            return self._buffer.copy_in(name, self._operands.parameters[name][None, piece])
-        return self._buffer.copy_in(name, self._batch.tiles(self._tensors[name].read(self._batch.span, piece)))
+            return self._core.copy_in(self._operands.parameters[name][None, piece], width)
+        tensor = self._tensors[name]
+        return self._core.copy_in(self._batch.tiles(tensor.lines[tensor.index(self._batch.span, piece)]), width)
 
-    def write(self, name: str, values: Array, piece: slice = slice(0, 1)) -> None:
-        self._tensors[name].write(
-            self._batch.span, piece, self._buffer.copy_out(name, values, piece.stop - piece.start)
-        )
+    def copy_out(self, name: str, tile: Tile, piece: slice = slice(0, 1)) -> None:
+        tensor = self._tensors[name]
+        index = tensor.index(self._batch.span, piece)
+        destination = tensor.lines[index]
+        self._core.copy_out(self._batch.tiles(destination), tile)
+        if isinstance(index[0], np.ndarray):
+            # Rows that span several leading indices were gathered, so they are no view.
+            tensor.lines[index] = destination
 
-    def resident(self, compute: Callable[[slice], tuple[Array, ...]]) -> Callable[[slice], tuple[Array, ...]]:
+    def resident(self, compute: Callable[[slice], Kept]) -> Callable[[slice], Kept]:
         """Keep `compute`'s result between passes if the whole row is in the buffer; else load it again."""
         if len(self.pieces) > 1:
             return compute
         kept = compute(self.pieces[0])
         return lambda piece: kept
+
+    def sum(self, terms: Callable[[slice], Tile]) -> Tile:
+        """The sum along each row of terms that are computed a piece at a time."""
+        total = self._core.row_sum()
+        for piece in self.pieces:
+            total.add(unpadded(terms(piece), piece))
+        return total.total()
+
+    def max(self, terms: Callable[[slice], Tile]) -> Tile:
+        return reduce(maximum, (unpadded(terms(piece), piece).max() for piece in self.pieces))
+
+
+def unpadded(tile: Tile, piece: slice) -> Tile:
+    return tile[..., : piece.stop - piece.start]
 
 
 def float32_planes(count: int) -> Callable[[int, int], int]:
@@ -87,10 +126,19 @@ def float32_planes(count: int) -> Callable[[int, int], int]:
     return lambda rows, columns: 4 * count * rows * columns
 
 
-def run_rows(machine: Machine, operands: Operands, footprint: Footprint, kernel: Callable[[Tile], None]) -> Plan:
-    tensors = {name: _Rows(each, operands.axis) for name, each in operands.rows.items()}
+def run_rows(
+    machine: Machine, operands: Operands, kernel: Callable[[Core, Rows], None], footprint: Footprint | None = None
+) -> Plan:
+    """Without a footprint, the kernel has two scratch planes and its sums continue across pieces."""
+    footprint = footprint or Footprint(operands.regions, float32_planes(2), power_of_two_pieces=True)
+    tensors = {name: _Lines(each, operands.axis) for name, each in operands.rows.items()}
     first = next(iter(tensors.values()))
-    tensors |= {name: _Rows(each.reshape(-1, 1), -1) for name, each in operands.statistics.items()}
-    plan, buffer = plan_rows(machine, first.count, first.width, footprint)
-    blocks.for_each(lambda batch: kernel(Tile(tensors, operands, buffer, plan, batch)), plan.batches)
+    tensors |= {name: _Lines(each.reshape(-1, 1), -1) for name, each in operands.statistics.items()}
+    plan = plan_rows(machine, first.count, first.width, footprint)
+
+    def run_batch(batch: Batch) -> None:
+        core = machine.core()
+        kernel(core, Rows(core, tensors, operands, plan, batch))
+
+    blocks.for_each(run_batch, plan.batches)
     return plan

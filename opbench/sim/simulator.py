@@ -41,10 +41,20 @@ def simulate(problem: Problem, machine: Machine) -> Simulation:
     """Every output of the operator. The problem's inputs are left as they are."""
     check_supported(problem, machine)
     op = problem.op
-    if not op.tiled_kernel:
+    # An empty tensor has no tiles.
+    if not op.tiled_kernel or not all(slot.bytes for slot in problem.slots.values()):
         plan = f"untiled: the formula evaluated in {machine.arithmetic.precision.compute.name}"
         return Simulation(reference.untiled(problem, machine.arithmetic), plan)
     reused = op.reused_inputs if machine.settings.reuse_source else ()
     inputs = {name: tensor.copy() if name in reused else tensor for name, tensor in problem.inputs.items()}
     outputs = {tensor.name: _unwritten(problem.slots[tensor.name]) for tensor in op.outputs}
-    return Simulation(outputs, str(resolve_name(op.tiled_kernel)(machine, inputs, outputs, **problem.attributes)))
+    with np.errstate(all="ignore"):
+        plan = resolve_name(op.tiled_kernel)(
+            machine, _with_an_axis(inputs), _with_an_axis(outputs), **problem.attributes
+        )
+    return Simulation(outputs, str(plan))
+
+
+def _with_an_axis(tensors: dict[str, Array]) -> dict[str, Array]:
+    """To a kernel, a scalar is one element."""
+    return {name: np.atleast_1d(tensor) for name, tensor in tensors.items()}

@@ -8,8 +8,9 @@ from opbench.arrays.blocks import spans
 from opbench.arrays.formats import Array
 from opbench.errors import CaseError
 from opbench.sim.arithmetic import Arithmetic
-from opbench.sim.buffer import LocalBuffer, Region, round_up
+from opbench.sim.buffer import Region, planned_bytes, round_up
 from opbench.sim.chips import BLOCK_BYTES, Settings
+from opbench.sim.core import Core
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Machine:
 
     arithmetic: Arithmetic
     settings: Settings
+
+    def core(self, *, is_planned: bool = True, is_cheap: bool = False) -> Core:
+        """A core for one thread to run tiles on."""
+        return Core(self.arithmetic, self.settings.chip, is_planned, is_cheap)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,12 @@ class Plan:
     # Columns in a tile: the padded width, or less where a row is split.
     piece: int
     peak_bytes: int
+    # Rows are padded to a multiple of this many elements.
+    align: int
     remark: str = ""
+
+    def padded(self, piece: slice) -> int:
+        return round_up(piece.stop - piece.start, self.align)
 
     @property
     def pieces(self) -> list[slice]:
@@ -84,7 +94,7 @@ class Footprint:
     power_of_two_rows: bool = False
 
 
-def plan_rows(machine: Machine, rows: int, width: int, footprint: Footprint) -> tuple[Plan, LocalBuffer]:
+def plan_rows(machine: Machine, rows: int, width: int, footprint: Footprint) -> Plan:
     """The widest piece of a row that fits the chip, then as many rows of it as fit the tmp buffer."""
     settings = machine.settings
     formats = [region.format for region in footprint.regions(1, 1) if not region.packed]
@@ -119,8 +129,8 @@ def plan_rows(machine: Machine, rows: int, width: int, footprint: Footprint) -> 
     if footprint.power_of_two_rows and height < rows:
         height = 1 << (height.bit_length() - 1)
     tmp = footprint.tmp_bytes(height, piece) if given is None else given
-    buffer = LocalBuffer(settings.chip, machine.arithmetic, footprint.regions(height, piece), tmp, align)
-    return Plan(settings, rows, width, height, piece, buffer.used_bytes), buffer
+    peak = planned_bytes(settings.chip, footprint.regions(height, piece), tmp)
+    return Plan(settings, rows, width, height, piece, peak, align)
 
 
 def _largest(limit: int, allowed: Callable[[int], bool]) -> int:

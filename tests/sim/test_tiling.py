@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from opbench import ops
-from opbench.arrays.formats import FLOAT16, FLOAT32, TENSOR_FORMATS
+from opbench.arrays.formats import FLOAT16, TENSOR_FORMATS
 from opbench.errors import CaseError
 from opbench.formula.precision import Precision
 from opbench.ops._gated_tiling import choose_tiling
 from opbench.ops.layernorm.kernel import thread_layout
 from opbench.sim.arithmetic import Arithmetic
-from opbench.sim.buffer import LocalBuffer, Region
 from opbench.sim.chips import ASCEND_910B
+from opbench.sim.core import Core
 from tests.simulating import assert_same_bits, run_kernel
 from tests.support import one_case
 
@@ -107,15 +107,6 @@ def test_the_librarys_limits_are_errors(op, shape, sim, message):
         run_kernel(one_case(op, shape, sim=sim))
 
 
-def test_padding_is_poisoned_and_regions_are_bounded():
-    buffer = LocalBuffer(ASCEND_910B, Arithmetic(Precision(), FLOAT32), [Region("x", 2, 8, FLOAT32)], 0, 8)
-    loaded = buffer.copy_in("x", np.ones((2, 5), np.float32))
-    assert loaded.shape == (2, 8)
-    assert np.isnan(loaded[:, 5:]).all()
-    with pytest.raises(CaseError, match="copy in of x moves 3x5"):
-        buffer.copy_in("x", np.ones((3, 5), np.float32))
-
-
 def test_published_minimum_buffers(vectors):
     published = vectors("tmp_sizes_upstream_tests")
     for op, key in (("layernorm_grad_beta", "layernormgradbeta"), ("cumsum", "cumsum")):
@@ -147,9 +138,12 @@ def test_published_thread_layouts(vectors):
 
 
 def test_published_saturation(vectors):
-    saturating = Arithmetic(Precision(FLOAT16, FLOAT16, overflow="saturate"), FLOAT16)
+    core = Core(Arithmetic(Precision(FLOAT16, FLOAT16, overflow="saturate"), FLOAT16), ASCEND_910B, is_planned=True)
     tree = vectors("reduce_doc")["saturating_tree"]
-    assert saturating.tree_sum(np.array(tree["src"], np.float32)) == tree["with_half_rounding"]
+    assert core.copy_in(np.array(tree["src"], np.float16)).sum().item() == tree["with_half_rounding"]
     for row in vectors("saturation_doc")["cases"]:
         with np.errstate(all="ignore"):
-            assert getattr(saturating, row["op"])(np.array([row["src"]], np.float32)) == row["saturate"]
+            assert (
+                getattr(np, row["op"].replace("ln", "log"))(core.copy_in(np.array([row["src"]], np.float16))).item()
+                == row["saturate"]
+            )

@@ -7,38 +7,67 @@ from dataclasses import replace
 import numpy as np
 
 from opbench.arrays import blocks
-from opbench.arrays.formats import Array, format_of
+from opbench.arrays.formats import FLOAT32, Array
 from opbench.errors import Declined
 from opbench.ops.cumsum.scans import Scan, Sequential, Sklansky
-from opbench.sim.rows import Operands, Tile, run_rows
+from opbench.sim.core import Core
+from opbench.sim.rows import Operands, Rows, run_rows
+from opbench.sim.tile import Tile
 from opbench.sim.tiling import Footprint, Machine, Plan, plan_rows
 
 # The last axis is scanned by transposing this many rows at a time.
 _TRANSPOSED_ROWS = 16
 
 
-def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array], *, axis: int) -> Plan:
-    settings, x = machine.settings, inputs["x"]
+def run(
+    machine: Machine,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    *,
+    axis: int,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Plan | str:
+    """The library scans forward and inclusively. The caller makes the other three by shifting and reversing."""
+    settings, x, y, last_row = machine.settings, inputs["x"], outputs["y"], outputs["last_row"]
     if settings.algorithm == "sklansky" and not settings.chip.register_based:
         raise Declined(f"{settings.chip.name} has no Sklansky scan; set sim.chip: ascend950")
-    operands = Operands({"x": x, "y": outputs["y"]}, parameters={"last_row": outputs["last_row"]})
     axis %= x.ndim
-    return _last_axis(machine, operands) if axis == x.ndim - 1 else _first_axis(machine, operands, axis)
+    is_last, before = axis == x.ndim - 1, (slice(None),) * axis
+    if reverse:
+        x, y, last_row = np.flip(x, axis), np.flip(y, axis), last_row[::-1] if is_last else last_row
+    if exclusive:
+        y[(*before, 0)], last_row[...] = 0, 0
+        x, y, last_row = x[(*before, slice(-1))], y[(*before, slice(1, None))], last_row[int(is_last) :]
+        if not x.size:
+            return "an exclusive scan of one element is zero"
+    operands = Operands({"x": x, "y": y}, parameters={"last_row": last_row})
+    if is_last:
+        return _last_axis(machine, operands)
+    plan = _first_axis(machine, operands, axis)
+    if reverse:
+        # y's last row is where the scan began.
+        core = machine.core()
+        first_term = core.copy_in(inputs["x"][(-1,) * (x.ndim - 1)])
+        core.copy_out(last_row, core.zeros(last_row.shape) if exclusive else _copied(core, first_term))
+    return plan
 
 
-def _new_scan(machine: Machine, axis: int, carry: Array | None = None) -> Scan:
-    m = machine.arithmetic
-    return Sklansky(m, axis) if machine.settings.algorithm == "sklansky" else Sequential(m, axis, carry)
+def _new_scan(machine: Machine, core: Core, axis: int, carry: Tile | None = None) -> Scan:
+    return Sklansky(core, axis) if machine.settings.algorithm == "sklansky" else Sequential(axis, carry)
 
 
-def _copied(machine: Machine, values: Array) -> Array:
+def _copied(core: Core, tile: Tile) -> Tile:
     """Before the 950, a copy is an add of zero, which turns -0 into +0."""
-    return values if machine.settings.chip.register_based else machine.arithmetic.accumulate(values, 0)
+    return tile if core.chip.register_based else tile.plus(0)
+
+
+def _is_widened(machine: Machine) -> bool:
+    return machine.arithmetic.dtype.itemsize < FLOAT32.itemsize
 
 
 def _last_axis(machine: Machine, operands: Operands) -> Plan:
-    m, last_row = machine.arithmetic, operands.parameters["last_row"]
-    per_column = 96 if m.dtype.itemsize == 2 else 128
+    per_column = 96 if _is_widened(machine) else 128
     footprint = Footprint(
         operands.regions,
         lambda rows, columns: per_column * columns * math.ceil(rows / _TRANSPOSED_ROWS),
@@ -47,48 +76,47 @@ def _last_axis(machine: Machine, operands: Operands) -> Plan:
         power_of_two_pieces=machine.settings.algorithm == "sklansky",
     )
 
-    def kernel(tile: Tile) -> None:
-        scan = _new_scan(machine, -1)
-        for piece in tile.pieces:
-            sums = _copied(machine, scan.next(tile.load("x", piece)))
-            tile.write("y", sums, piece)
-            if tile.holds_last_row:
-                last_row[piece] = m.store(sums[-1, -1, : piece.stop - piece.start], format_of(last_row))
+    def kernel(core: Core, rows: Rows) -> None:
+        scan = _new_scan(machine, core, -1)
+        for piece in rows.pieces:
+            sums = _copied(core, scan.next(rows.copy_in("x", piece)))
+            rows.copy_out("y", sums, piece)
+            if rows.hold_the_last:
+                core.copy_out(operands.parameters["last_row"][piece], sums[-1, -1])
 
-    return run_rows(machine, operands, footprint, kernel)
+    return run_rows(machine, operands, kernel, footprint)
 
 
 def _first_axis(machine: Machine, operands: Operands, axis: int) -> Plan:
     """Each index of the axes before `axis` is a [length, inner] problem of its own."""
-    m, settings, last_row = machine.arithmetic, machine.settings, operands.parameters["last_row"]
+    settings, last_row = machine.settings, operands.parameters["last_row"]
     shape = operands.rows["x"].shape
     x, y = (operands.rows[name].reshape(math.prod(shape[:axis]), shape[axis], -1) for name in ("x", "y"))
     outer, length, inner = x.shape
-    is_half = m.dtype.itemsize == 2
     footprint = Footprint(
         operands.regions,
-        lambda rows, columns: 4 * rows * columns if is_half else 0,
+        lambda rows, columns: 4 * rows * columns * _is_widened(machine),
         least_rows=1 if settings.pad else length,
         power_of_two_rows=settings.algorithm == "sklansky",
     )
     # The library makes one pass over all that it is given, so the chip sets the tile, not the tmp buffer.
-    plan, buffer = plan_rows(replace(machine, settings=replace(settings, tmp_bytes=None)), length, inner, footprint)
+    plan = plan_rows(replace(machine, settings=replace(settings, tmp_bytes=None)), length, inner, footprint)
     if settings.tmp_bytes is not None:
-        plan, buffer = plan_rows(machine, length, inner, replace(footprint, least_rows=plan.rows_per_round))
-    final_sums = np.empty(inner, np.float32)
+        plan = plan_rows(machine, length, inner, replace(footprint, least_rows=plan.rows_per_round))
+    first_row_is_copied = not _is_widened(machine) and not settings.chip.register_based
+    final_sums = np.empty(inner, last_row.dtype)
 
     def run_strip(strip: tuple[slice, slice]) -> None:
         problems, piece = strip
-        columns = piece.stop - piece.start
-        first_row_is_copied = not is_half and not settings.chip.register_based
-        scan = _new_scan(machine, 1, np.zeros(1, np.float32) if first_row_is_copied else None)
+        core = machine.core()
+        scan = _new_scan(machine, core, 1, core.zeros((1, 1, 1), "int32") if first_row_is_copied else None)
         for rows in blocks.spans(length, plan.rows_per_round):
-            sums = scan.next(buffer.copy_in("x", x[problems, rows, piece]))
-            y[problems, rows, piece] = buffer.copy_out("y", sums, columns)
+            sums = scan.next(core.copy_in(x[problems, rows, piece], plan.padded(piece)))
+            core.copy_out(y[problems, rows, piece], sums)
         if problems.stop == outer:
-            final_sums[piece] = sums[-1, -1, :columns]
+            core.copy_out(final_sums[piece], _copied(core, sums[-1, -1]))
 
     together = settings.batch_elements // (plan.rows_per_round * plan.piece)
     blocks.for_each(run_strip, [(span, piece) for span in blocks.spans(outer, together) for piece in plan.pieces])
-    last_row[...] = m.store(_copied(machine, final_sums[-len(last_row) :]), format_of(last_row))
+    last_row[...] = final_sums[-len(last_row) :]
     return replace(plan, remark=f"for each of {outer} leading indices" if outer > 1 else "")

@@ -2,26 +2,24 @@
 
 from typing import Protocol
 
-import numpy as np
-
-from opbench.arrays.formats import Array
-from opbench.sim.arithmetic import Arithmetic
+from opbench.sim.core import Core
+from opbench.sim.tile import Tile
 
 
 class Scan(Protocol):
-    def next(self, terms: Array) -> Array:
+    def next(self, terms: Tile) -> Tile:
         """The prefix sums of the next piece."""
 
 
 class Sequential:
     """Each piece's first add is seeded with the unrounded carry, so splitting changes no bits."""
 
-    def __init__(self, m: Arithmetic, axis: int, carry: Array | None = None) -> None:
-        self._m, self._axis, self._carry = m, axis, carry
+    def __init__(self, axis: int, carry: Tile | None = None) -> None:
+        self._axis, self._carry = axis, carry
 
-    def next(self, terms: Array) -> Array:
-        sums = self._m.scan(terms, self._axis, self._carry)
-        self._carry = np.moveaxis(sums, self._axis, 0)[-1]
+    def next(self, terms: Tile) -> Tile:
+        sums = terms.cumsum(self._axis, self._carry)
+        self._carry = sums.swapaxes(self._axis, 0)[-1:].swapaxes(self._axis, 0)
         return sums
 
 
@@ -31,26 +29,27 @@ class Sklansky:
     Pieces are one power of two long, so the levels above a piece need only the totals of earlier blocks.
     """
 
-    def __init__(self, m: Arithmetic, axis: int) -> None:
-        self._m, self._axis = m, axis
+    def __init__(self, core: Core, axis: int) -> None:
+        self._core, self._axis = core, axis
         self._pieces = 0
-        self._block_totals: dict[int, Array] = {}
+        self._block_totals: dict[int, Tile] = {}
 
-    def next(self, terms: Array) -> Array:
-        steps = np.moveaxis(terms, self._axis, 0)
-        length = len(steps)
-        sums = np.full((1 << (length - 1).bit_length(), *steps.shape[1:]), np.nan, np.float32)
+    def next(self, terms: Tile) -> Tile:
+        steps = terms.swapaxes(self._axis, 0)
+        length, precision = len(steps), self._core.precision
+        dtype = "int64" if terms.dtype.is_integer else "float64" if precision.accumulate.bits == 64 else "float32"
+        sums = self._core.zeros((1 << (length - 1).bit_length(), *steps.shape[1:]), dtype)
         sums[:length] = steps
         for level in range((length - 1).bit_length()):
             halves = sums.reshape(-1, 2, 1 << level, *steps.shape[1:])
-            halves[:, 1] = self._m.accumulate(halves[:, 1], halves[:, 0, -1:])
+            halves[:, 1] += halves[:, 0, -1:]
         sums = sums[:length]
 
         completes_a_block = True
         for level in range(self._pieces.bit_length() + 1):
             if self._pieces >> level & 1:
-                sums = self._m.accumulate(sums, self._block_totals[level])
+                sums += self._block_totals[level]
             elif completes_a_block:
                 self._block_totals[level], completes_a_block = sums[-1].copy(), False
         self._pieces += 1
-        return np.moveaxis(sums, 0, self._axis)
+        return sums.swapaxes(self._axis, 0)

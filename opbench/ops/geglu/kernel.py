@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from opbench.arrays.formats import Array
 from opbench.ops import _gelu_programs
 from opbench.ops._gated_tiling import as_rows, halves, run_tiles
+from opbench.sim.core import Core
+from opbench.sim.tile import Tile
 from opbench.sim.tiling import Machine, Plan
 
 
@@ -17,13 +19,12 @@ def run(
     approximate: str,
     activate_left: bool,
 ) -> Plan:
-    m = machine.arithmetic
     program = _gelu_programs.gelu_erf if approximate == "erf" else _gelu_programs.gelu_sigmoid
 
-    def kernel(w: Array, z: Array) -> tuple[Array, ...]:
-        gelu = m.pointwise(program, z)
+    def kernel(core: Core, w: Tile, z: Tile) -> tuple[Tile, ...]:
+        gelu = core.pointwise(program, z)
         # y uses gelu as the backward pass will see it: in the tensor dtype.
-        return m.mul(w, m.cast(gelu, m.dtype)), gelu
+        return w * gelu.to(machine.arithmetic.dtype), gelu
 
     w, z = halves(inputs["x"], dim, activate_left)
     destinations = {name: as_rows(outputs[name], dim) for name in ("y", "gelu")}

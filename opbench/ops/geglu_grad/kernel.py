@@ -6,6 +6,8 @@ from opbench.arrays.formats import FLOAT16, Array, format_of
 from opbench.ops import _gelu_programs
 from opbench.ops._gated_tiling import as_rows, halves, run_tiles
 from opbench.sim.chips import ASCEND_310P
+from opbench.sim.core import Core
+from opbench.sim.tile import Tile
 from opbench.sim.tiling import Machine, Plan
 
 
@@ -22,11 +24,11 @@ def run(
     tanh_form = _gelu_programs.slope_clamped if machine.settings.chip == ASCEND_310P else _gelu_programs.slope_sigmoid
     slope = _gelu_programs.slope_erf if approximate == "erf" else tanh_form
     # In float16 both products are half multiplies. For dw that is what a nearest-even cast does anyway.
-    product_format = FLOAT16 if m.dtype == FLOAT16 else None
-    dw_format = product_format if m.precision.truncates and format_of(outputs["dx"]) == FLOAT16 else None
+    product_format = FLOAT16 if m.dtype == FLOAT16 else m.precision.compute
+    dw_format = product_format if m.precision.truncates and format_of(outputs["dx"]) == FLOAT16 else m.precision.compute
 
-    def kernel(dy: Array, gelu: Array, w: Array, z: Array) -> tuple[Array, ...]:
-        return m.mul(gelu, dy, dw_format), m.mul(m.mul(w, dy, product_format), m.pointwise(slope, z))
+    def kernel(core: Core, dy: Tile, gelu: Tile, w: Tile, z: Tile) -> tuple[Tile, ...]:
+        return gelu.times(dy, dw_format), w.times(dy, product_format) * core.pointwise(slope, z)
 
     w, z = halves(inputs["x"], dim, activate_left)
     dw, dz = halves(outputs["dx"], dim, activate_left)

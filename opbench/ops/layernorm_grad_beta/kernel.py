@@ -2,26 +2,25 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from opbench.arrays import blocks
-from opbench.arrays.formats import Array, format_of
+from opbench.arrays.formats import FLOAT32, Array, format_of
 from opbench.sim.buffer import Region, round_up
+from opbench.sim.chips import BLOCK_BYTES
+from opbench.sim.tile import Tile
 from opbench.sim.tiling import Footprint, Machine, Plan, plan_rows
 
 
-def new_accumulators(width: int) -> Array:
+def new_accumulators(machine: Machine, width: int) -> Tile:
     """For pd_gamma and pd_beta, with room for the padding."""
-    return np.zeros((2, round_up(width, 16)), np.float32)
+    return machine.core().zeros((2, round_up(width, BLOCK_BYTES)))
 
 
-def accumulate(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array], totals: Array) -> Plan:
+def accumulate(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array], totals: Tile) -> Plan:
     """Add the inputs' rows to `totals`, and write the outputs as they then stand."""
-    m = machine.arithmetic
     width = inputs["dy"].shape[-1]
     dy, res = inputs["dy"].reshape(-1, width), inputs["res_for_gamma"].reshape(-1, width)
-    is_half = m.dtype.itemsize == 2
-    reuse = machine.settings.reuse_source and not is_half and res.itemsize == 4
+    is_widened = machine.arithmetic.dtype.itemsize < FLOAT32.itemsize
+    reuse = machine.settings.reuse_source and not is_widened and format_of(res) == FLOAT32
 
     def regions(rows: int, columns: int) -> list[Region]:
         return [
@@ -30,27 +29,26 @@ def accumulate(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[s
         ]
 
     def tmp_bytes(rows: int, columns: int) -> int:
-        return 4 * columns * (2 + 2 * rows if is_half else max(rows, 2))
+        return 4 * columns * (2 + 2 * rows if is_widened else max(rows, 2))
 
-    plan, buffer = plan_rows(machine, len(dy), width, Footprint(regions, tmp_bytes))
+    plan = plan_rows(machine, len(dy), width, Footprint(regions, tmp_bytes))
 
     def run_columns(piece: slice) -> None:
-        columns = piece.stop - piece.start
+        core, padded = machine.core(), plan.padded(piece)
+        sums = totals[:, piece.start : piece.start + padded]
         for batch in plan.batches:
-            gradient = buffer.copy_in("dy", batch.tiles(dy[batch.span, piece]))
-            products = m.mul(gradient, buffer.copy_in("res_for_gamma", batch.tiles(res[batch.span, piece])))
-            padded = totals[:, piece.start : piece.start + products.shape[-1]]
-            for total, terms in zip(padded, (products, gradient), strict=True):
-                total[...] = m.sum_rows(terms.reshape(-1, len(total)), total)
+            gradient = core.copy_in(dy[batch.span, piece], padded)
+            products = gradient * core.copy_in(res[batch.span, piece], padded)
+            sums[0], sums[1] = sums[0].plus_rows(products), sums[1].plus_rows(gradient)
             if reuse:
                 # The first round's rows are every round's scratch space.
-                res[: batch.rows_per_tile, piece] = products[-1, :, :columns]
-        for name, total in zip(("pd_gamma", "pd_beta"), totals, strict=True):
-            outputs[name][piece] = buffer.copy_out(name, total[None, piece], columns)[0]
+                core.copy_out(res[: batch.rows_per_tile, piece], products[-batch.rows_per_tile :])
+        core.copy_out(outputs["pd_gamma"][piece], sums[0])
+        core.copy_out(outputs["pd_beta"][piece], sums[1])
 
     blocks.for_each(run_columns, plan.pieces)
     return plan
 
 
 def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Plan:
-    return accumulate(machine, inputs, outputs, new_accumulators(inputs["dy"].shape[-1]))
+    return accumulate(machine, inputs, outputs, new_accumulators(machine, inputs["dy"].shape[-1]))

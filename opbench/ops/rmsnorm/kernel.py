@@ -3,29 +3,36 @@
 from collections.abc import Mapping
 
 from opbench.arrays.formats import Array
-from opbench.sim.reductions import RowSum
-from opbench.sim.rows import Operands, Tile, float32_planes, run_rows
-from opbench.sim.tiling import Footprint, Machine, Plan
+from opbench.sim.core import Core
+from opbench.sim.rows import Operands, Rows, flat_parameters, flat_rows, run_rows
+from opbench.sim.tile import sqrt
+from opbench.sim.tiling import Machine, Plan
 
 
-def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array], *, epsilon: float) -> Plan:
-    m, width = machine.arithmetic, inputs["x"].shape[-1]
-
-    def kernel(tile: Tile) -> None:
-        load = tile.resident(lambda piece: (tile.load("x", piece),))
-        squares = RowSum(machine)
-        for piece in tile.pieces:
-            (x,) = load(piece)
-            squares.add(m.mul(x, x), piece)
-        inv_rms = m.div(1, m.sqrt(m.add(m.mul(squares.total(), 1 / width), epsilon)))
-        tile.write("inv_rms", inv_rms)
-
-        # As in Llama's RMSNorm, the normalised value is cast to the tensor dtype before gamma scales it.
-        for piece in tile.pieces:
-            (x,) = load(piece)
-            tile.write("y", m.mul(m.cast(m.mul(x, inv_rms), m.dtype), tile.load("gamma", piece)), piece)
-
+def run(
+    machine: Machine,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    *,
+    epsilon: float,
+    normalized_axes: int = 1,
+) -> Plan:
     operands = Operands(
-        {"x": inputs["x"], "y": outputs["y"]}, {"gamma": inputs["gamma"]}, {"inv_rms": outputs["inv_rms"]}
+        rows={"x": flat_rows(inputs["x"], normalized_axes), "y": flat_rows(outputs["y"], normalized_axes)},
+        parameters=flat_parameters(inputs, ("gamma",), inputs["x"], normalized_axes),
+        statistics={"inv_rms": outputs["inv_rms"]},
     )
-    return run_rows(machine, operands, Footprint(operands.regions, float32_planes(2), power_of_two_pieces=True), kernel)
+    width, dtype = operands.rows["x"].shape[-1], machine.arithmetic.dtype
+
+    def kernel(core: Core, rows: Rows) -> None:
+        x = rows.resident(lambda piece: rows.copy_in("x", piece))
+        inv_rms = 1 / sqrt(rows.sum(lambda piece: x(piece) ** 2) * (1 / width) + epsilon)
+        rows.copy_out("inv_rms", inv_rms)
+        for piece in rows.pieces:
+            y = x(piece) * inv_rms
+            if "gamma" in inputs:
+                # As in Llama's RMSNorm, the normalised value is cast to the tensor dtype before gamma scales it.
+                y = y.to(dtype) * rows.copy_in("gamma", piece)
+            rows.copy_out("y", y, piece)
+
+    return run_rows(machine, operands, kernel)

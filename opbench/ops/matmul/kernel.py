@@ -1,0 +1,102 @@
+"""A tiled matrix product on the chip's matrix unit. The design is opbench's own."""
+
+import math
+from collections.abc import Mapping
+from itertools import product
+
+import numpy as np
+
+from opbench.arrays.blocks import spans
+from opbench.arrays.formats import Array, Shape, format_of
+from opbench.ops._matrix_tiling import largest_tile, launch
+from opbench.sim.core import Core
+from opbench.sim.tile import Tile
+from opbench.sim.tiling import Machine
+
+_TILE = 128
+# Each is a multiple of every instruction's length, so the choice changes no bits.
+_DEPTHS = (4096, 2048, 1024, 512, 256, 128, 64, 32)
+# Where the unit keeps fewer bits than the accumulator, its sum moves to the accumulator after this many products.
+_PROMOTED_AFTER = 128
+
+
+def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> str:
+    *batch, height, width = shape = outputs["y"].shape
+    depth = inputs["a"].shape[-1]
+    y = outputs["y"].reshape(-1, height, width)
+    a, b = _matrices(inputs["a"], (*batch, height, depth)), _matrices(inputs["b"], (*batch, depth, width))
+    c = _matrices(inputs["c"], shape) if "c" in inputs else None
+    a_scale = _scales(inputs.get("a_scale"), (*batch, height, depth), -1)
+    b_scale = _scales(inputs.get("b_scale"), (*batch, depth, width), -2)
+
+    # The unit sums a stretch of K by itself. It ends where a scale changes, or where the sum must be promoted.
+    stretch = math.gcd(
+        depth // (1 if a_scale is None else a_scale.shape[-1]), depth // (1 if b_scale is None else b_scale.shape[-2])
+    )
+    loaded_as = machine.arithmetic.loaded_as
+    unit = machine.core().multiplier(loaded_as(format_of(a)), loaded_as(format_of(b)))
+    promotes = unit.instruction is not None and unit.instruction.result != unit.result
+    stretches = [
+        part for whole in spans(depth, stretch) for part in _cut(whole, _PROMOTED_AFTER if promotes else depth)
+    ]
+    is_one_chain = len(stretches) == 1 and a_scale is None and b_scale is None and unit.instruction is not None
+
+    tile_rows, tile_columns = min(height, _TILE), min(width, _TILE)
+    per_step = tile_rows * a.itemsize + tile_columns * b.itemsize
+    step, peak = largest_tile(machine, _DEPTHS, lambda step: min(step, depth) * per_step + 8 * tile_rows * tile_columns)
+
+    def program(core: Core, place: tuple[slice, slice, slice]) -> None:
+        matrices, rows, columns = place
+
+        def chain(stretch: slice, total: Tile | None) -> Tile:
+            for ks in _cut(stretch, step):
+                total = core.dot(core.copy_in(a[matrices, rows, ks]), core.copy_in(b[matrices, ks, columns]), total)
+            assert total is not None
+            return total
+
+        total = None if c is None else core.copy_in(c[place])
+        if is_one_chain:
+            return core.copy_out(y[place], chain(stretches[0], total))
+        for stretch in stretches:
+            part = chain(stretch, None)
+            if a_scale is not None:
+                part *= core.copy_in(a_scale[matrices, rows, None, stretch.start * a_scale.shape[-1] // depth])
+            if b_scale is not None:
+                part *= core.copy_in(b_scale[matrices, None, stretch.start * b_scale.shape[-2] // depth, columns])
+            total = part if total is None else total.plus(part)
+        assert total is not None
+        return core.copy_out(y[place], total)
+
+    # Tiles of y are independent, so several run together.
+    side = max(_TILE, math.isqrt(machine.settings.batch_elements // 2) // _TILE * _TILE)
+    rows, columns, ks = min(height, side), min(width, side), min(depth, step)
+    together = machine.settings.batch_elements // max(rows * columns, ks * rows, ks * columns)
+    grid = list(product(spans(len(y), together), spans(height, side), spans(width, side)))
+    used = launch(machine, program, grid, y.size * depth, depth)
+    tiles = len(y) * -(-height // _TILE) * -(-width // _TILE)
+    return (
+        f"{machine.settings.chip.name}: {tiles} tile{'s' * (tiles > 1)} of {tile_rows}x{tile_columns}x{ks}, {peak}; "
+        f"{used}{f', promoted to {unit.result} every {_PROMOTED_AFTER} products' * promotes}"
+    )
+
+
+def _cut(span: slice, step: int) -> list[slice]:
+    return [slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step)]
+
+
+def _matrices(tensor: Array, shape: Shape) -> Array:
+    """Broadcast to `shape`, with its leading axes as one."""
+    return np.broadcast_to(tensor, shape).reshape(-1, *shape[-2:])
+
+
+def _scales(scale: Array | None, operand: Shape, k_axis: int) -> Array | None:
+    """One scale for each element of the operand, except along K, where there is still one for each block."""
+    if scale is None:
+        return None
+    scale = scale.reshape((1,) * (len(operand) - scale.ndim) + scale.shape)
+    shape = list(operand)
+    shape[k_axis] = scale.shape[k_axis]
+    for axis, size in enumerate(shape):
+        if scale.shape[axis] > 1:
+            scale = scale.repeat(size // scale.shape[axis], axis)
+    return _matrices(scale, tuple(shape))

@@ -1,0 +1,233 @@
+"""Values in a core's local buffer. They compute with Python's operators and NumPy's functions, as the chip would."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import numpy as np
+
+from opbench.arrays.formats import FLOAT64, Array, Format, Shape, binade, format_named
+from opbench.errors import CaseError
+from opbench.sim.buffer import Room
+
+if TYPE_CHECKING:
+    from opbench.sim.core import Core
+
+_ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum}
+_FUNCTIONS = {np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.tanh, np.sin, np.cos}
+# These need no wider carrier to round correctly, or never round.
+_DIRECT = {np.sqrt, np.negative, np.absolute, np.floor, np.ceil, np.rint}
+_LOGIC = {
+    np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal, np.isnan, np.isinf, np.isfinite,
+    np.bitwise_and, np.bitwise_or, np.invert,
+}  # fmt: skip
+_AS_METHODS = {np.sum: "sum", np.max: "max", np.min: "min", np.cumsum: "cumsum", np.clip: "clip"}
+
+
+def format_from(dtype: Any) -> Format:
+    """From a tile's dtype, a tensor's, or a name."""
+    if isinstance(dtype, Format):
+        return dtype
+    fmt = format_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    if fmt is None:
+        raise CaseError(f"a tile cannot have the dtype {dtype}")
+    return fmt
+
+
+def _values(operand: Any) -> Any:
+    if isinstance(operand, Tile):
+        return operand.values
+    if isinstance(operand, np.generic):
+        return operand.item()
+    # Indices and masks cost a kernel no copy, so NumPy's own will do.
+    if isinstance(operand, int | float) or (isinstance(operand, np.ndarray) and operand.dtype.kind in "ib"):
+        return operand
+    raise CaseError(
+        f"a tile computes with tiles, numbers, indices and masks, not a {type(operand).__name__}; use copy_in"
+    )
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Tile", Any], "Tile"]:
+    return lambda tile, other: tile._apply(ufunc, other, tile) if reflected else tile._apply(ufunc, tile, other)
+
+
+class Tile:
+    __slots__ = ("_room", "core", "dtype", "values")
+
+    def __init__(self, core: "Core", values: Array, dtype: Format, room: Room | None) -> None:
+        self.core, self.values, self.dtype, self._room = core, values, dtype, room
+
+    def __repr__(self) -> str:
+        return f"Tile({self.values}, {self.dtype})"
+
+    # Views, which take no room of their own.
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def _view(self, values: Any) -> "Tile":
+        return Tile(self.core, np.asarray(values), self.dtype, self._room)
+
+    def __getitem__(self, index: Any) -> "Tile":
+        return self._view(self.values[index])
+
+    def reshape(self, *shape: Any) -> "Tile":
+        return self._view(self.values.reshape(*shape))
+
+    def swapaxes(self, first: int, second: int) -> "Tile":
+        return self._view(self.values.swapaxes(first, second))
+
+    @property
+    def T(self) -> "Tile":
+        """The last two axes exchanged."""
+        return self.swapaxes(-1, -2)
+
+    # Elementwise arithmetic.
+
+    def _apply(self, ufunc: np.ufunc, *operands: Any) -> "Tile":
+        core, values = self.core, [_values(each) for each in operands]
+        arithmetic = core.arithmetic
+        if ufunc in _ARITHMETIC:
+            return core.result(arithmetic.apply(ufunc, *values))
+        if ufunc in _FUNCTIONS:
+            return core.result(arithmetic.function(ufunc, *values))
+        if ufunc in _DIRECT:
+            result = ufunc(*values)
+            return core.result(
+                arithmetic.rounded(result, core.precision.compute) if result.dtype.kind == "f" else result
+            )
+        if ufunc in _LOGIC:
+            return core.result(ufunc(*values))
+        _lacks(ufunc.__name__)
+
+    __add__, __radd__ = _operator(np.add), _operator(np.add, reflected=True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, reflected=True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, reflected=True)
+    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, reflected=True)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)  # type: ignore[assignment]
+    __and__, __or__ = _operator(np.bitwise_and), _operator(np.bitwise_or)
+
+    def __neg__(self) -> "Tile":
+        return self._apply(np.negative, self)
+
+    def __abs__(self) -> "Tile":
+        return self._apply(np.absolute, self)
+
+    def __invert__(self) -> "Tile":
+        return self._apply(np.invert, self)
+
+    def __pow__(self, power: int) -> "Tile":
+        if not isinstance(power, int) or power < 1:
+            raise CaseError(f"** takes a whole power of 1 or more, not {power}; use np.sqrt, or np.exp and np.log")
+        return self if power == 1 else self ** (power - 1) * self
+
+    def __matmul__(self, other: "Tile") -> "Tile":
+        return self.core.dot(self, other)
+
+    def plus(self, term: Any) -> "Tile":
+        """A step of a running sum, which rounds to the accumulator's dtype and not the compute dtype."""
+        return self.core.result(
+            self.core.arithmetic.accumulate(self.values, _values(term)), self.core.precision.accumulate
+        )
+
+    __iadd__ = plus
+
+    def times(self, factor: Any, dtype: Any) -> "Tile":
+        """A multiply instruction of this dtype."""
+        fmt = format_from(dtype)
+        return self.core.result(self.core.arithmetic.apply(np.multiply, self.values, _values(factor), fmt), fmt)
+
+    def to(self, dtype: Any) -> "Tile":
+        """A cast, which rounds and overflows as the case's precision says."""
+        fmt = format_from(dtype)
+        return self if fmt == self.dtype else self.core.result(self.core.arithmetic.cast(self.values, fmt), fmt)
+
+    def clip(self, low: float, high: float) -> "Tile":
+        arithmetic = self.core.arithmetic
+        return self.core.result(
+            arithmetic.as_float(self.values).clip(arithmetic.constant(low), arithmetic.constant(high))
+        )
+
+    def power_of_two(self) -> "Tile":
+        """The power of two at or below each magnitude. 0, Inf and NaN stay."""
+        wide = np.abs(self.values, dtype=np.float64)
+        powers = np.where(np.isfinite(wide) & (wide > 0), binade(wide, FLOAT64), wide)
+        return self.core.result(self.core.arithmetic.rounded(powers, self.core.precision.compute))
+
+    def copy(self, order: Any = "C") -> "Tile":
+        return self.core.result(self.values.copy(order), self.dtype)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Writes in place, rounding to this tile's dtype."""
+        source = value if isinstance(value, Tile) else self.core.full((), value, self.dtype)
+        self.values[index] = (source if self.dtype.holds(source.dtype) else source.to(self.dtype)).values
+
+    # Reductions, which keep their axis.
+
+    def max(self, axis: int = -1, keepdims: bool = True) -> "Tile":
+        return self.core.result(self.values.max(axis, keepdims=keepdims), self.dtype)
+
+    def min(self, axis: int = -1, keepdims: bool = True) -> "Tile":
+        return self.core.result(self.values.min(axis, keepdims=keepdims), self.dtype)
+
+    def sum(self, axis: int = -1, keepdims: bool = True) -> "Tile":
+        """In the chip's order, in the accumulator's dtype."""
+        total = self.core.row_sum().add(self.swapaxes(axis, -1)).total().swapaxes(axis, -1)
+        return total if keepdims else total._view(total.values.squeeze(axis))
+
+    def plus_rows(self, rows: "Tile") -> "Tile":
+        """This row plus each of [rows, columns], strictly in order."""
+        return self.core.result(self.core.arithmetic.sum_rows(rows.values, self.values), self.core.precision.accumulate)
+
+    def cumsum(self, axis: int = -1, carry: "Tile | None" = None) -> "Tile":
+        """Prefix sums, strictly in order. `carry` is the total so far, of length 1 along `axis`."""
+        start = None if carry is None else carry.values.squeeze(axis)
+        return self.core.result(self.core.arithmetic.scan(self.values, axis, start), self.core.precision.accumulate)
+
+    # NumPy's side of it.
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> "Tile":
+        if method != "__call__" or options:
+            _lacks(f"{ufunc.__name__} with options")
+        return self.core.dot(*operands) if ufunc is np.matmul else self._apply(ufunc, *operands)
+
+    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if function in _AS_METHODS:
+            return getattr(args[0], _AS_METHODS[function])(*args[1:], **kwargs)
+        if function is not np.where:
+            _lacks(function.__name__)
+        mask, *choices = map(_values, args)
+        if any(np.result_type(each).kind == "f" for each in choices):
+            choices = [self.core.arithmetic.as_float(each) for each in choices]
+        dtypes = {each.dtype if isinstance(each, Tile) else None for each in args[1:] if not _fits_any_dtype(each)}
+        return self.core.result(np.where(mask, *choices), dtypes.pop() if len(dtypes) == 1 else None)
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise CaseError("a tile leaves the buffer only by copy_out; item() reads a single value")
+
+    def item(self) -> Any:
+        return self.values.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+
+# NumPy's own functions take tiles. These names tell a type checker so.
+_OfOne, _OfTwo = Callable[[Tile], Tile], Callable[[Any, Any], Tile]
+exp, log, sqrt, tanh = (cast(_OfOne, each) for each in (np.exp, np.log, np.sqrt, np.tanh))
+maximum = cast(_OfTwo, np.maximum)
+where = cast(Callable[[Any, Any, Any], Tile], np.where)
+
+
+def _fits_any_dtype(operand: Any) -> bool:
+    return isinstance(operand, int) and operand == 0
+
+
+def _lacks(name: str) -> NoReturn:
+    known = sorted(each.__name__ for each in (*_ARITHMETIC, *_FUNCTIONS, *_DIRECT, *_AS_METHODS, np.where))
+    raise CaseError(f"the vector unit has no {name}; it has comparisons and {', '.join(known)}")

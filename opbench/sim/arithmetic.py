@@ -70,7 +70,9 @@ class Arithmetic:
         """A number, or a carrier of integers, in the compute dtype."""
         if isinstance(value, int | float):
             return self.constant(value)
-        return value if value.dtype.kind == "f" else self.rounded(value.astype(np.float64), self.precision.compute)
+        if value.dtype.kind == "f":
+            return value
+        return self.rounded(np.asarray(value, np.float64), self.precision.compute)
 
     def apply(self, ufunc: np.ufunc, a: Operand, b: Operand, fmt: Format | None = None) -> Array:
         result: Array

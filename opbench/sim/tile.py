@@ -218,9 +218,8 @@ class Tile:
 
 
 # NumPy's own functions take tiles. These names tell a type checker so.
-_OfOne, _OfTwo = Callable[[Tile], Tile], Callable[[Any, Any], Tile]
-exp, log, sqrt, tanh = (cast(_OfOne, each) for each in (np.exp, np.log, np.sqrt, np.tanh))
-maximum = cast(_OfTwo, np.maximum)
+exp, log, sqrt, tanh = (cast(Callable[[Tile], Tile], each) for each in (np.exp, np.log, np.sqrt, np.tanh))
+maximum = cast(Callable[[Any, Any], Tile], np.maximum)
 where = cast(Callable[[Any, Any, Any], Tile], np.where)
 
 
@@ -229,5 +228,6 @@ def _fits_any_dtype(operand: Any) -> bool:
 
 
 def _lacks(name: str) -> NoReturn:
-    known = sorted(each.__name__ for each in (*_ARITHMETIC, *_FUNCTIONS, *_DIRECT, *_AS_METHODS, np.where))
+    offered: list[Any] = [*_ARITHMETIC, *_FUNCTIONS, *_DIRECT, *_AS_METHODS, np.where]
+    known = sorted(each.__name__ for each in offered)
     raise CaseError(f"the vector unit has no {name}; it has comparisons and {', '.join(known)}")

@@ -33,12 +33,12 @@ def run(
     if settings.algorithm == "sklansky" and not settings.chip.register_based:
         raise Declined(f"{settings.chip.name} has no Sklansky scan; set sim.chip: ascend950")
     axis %= x.ndim
-    is_last, before = axis == x.ndim - 1, (slice(None),) * axis
+    is_last = axis == x.ndim - 1
     if reverse:
         x, y, last_row = np.flip(x, axis), np.flip(y, axis), last_row[::-1] if is_last else last_row
     if exclusive:
-        y[(*before, 0)], last_row[...] = 0, 0
-        x, y, last_row = x[(*before, slice(-1))], y[(*before, slice(1, None))], last_row[int(is_last) :]
+        y.swapaxes(axis, 0)[0], last_row[...] = 0, 0
+        x, y, last_row = np.split(x, [-1], axis)[0], np.split(y, [1], axis)[1], last_row[int(is_last) :]
         if not x.size:
             return "an exclusive scan of one element is zero"
     operands = Operands({"x": x, "y": y}, parameters={"last_row": last_row})

@@ -16,6 +16,7 @@ _CELL_STYLES = dict(
     zip(MAP_LEGEND, ("dim", "dim", "yellow", "red", "bold red", "bold blue", "magenta", "bold magenta"), strict=True)
 )
 _BAR_WIDTH = 36
+_VERDICTS = {True: "PASS", False: "FAIL", None: "-"}
 
 
 def print_explanation(console: Console, errors: Console, explanation: Explanation) -> None:
@@ -103,14 +104,17 @@ def _print_histogram(console: Console, picture: Picture) -> None:
 
 def _print_standards(console: Console, outputs: Sequence[OutputResult]) -> None:
     _heading(console, "Every standard's verdict")
-    standards = list(outputs[0].standards or ())
+    # A standard says nothing of some dtypes.
+    standards = list(dict.fromkeys(name for output in outputs for name in output.standards or ()))
     first = max(map(len, standards), default=0) + 1
     names = [text.printable(output.name) for output in outputs]
     widths = [max(cell_len(name), 4) + 2 for name in names]
     say(console, "".join(map(str.rjust, names, widths)), "dim", indent=first + 2, wrap=False)
     for standard in standards:
-        verdicts = ["PASS" if (output.standards or {})[standard] else "FAIL" for output in outputs]
-        cells = [(verdict.rjust(width), STYLES[verdict]) for verdict, width in zip(verdicts, widths, strict=True)]
+        verdicts = [_VERDICTS[(output.standards or {}).get(standard)] for output in outputs]
+        cells = [
+            (verdict.rjust(width), STYLES.get(verdict, "dim")) for verdict, width in zip(verdicts, widths, strict=True)
+        ]
         console.print(Text.assemble(f"  {text.standard_text(standard):{first}}", *cells))
     say(console, PRE_CHECK_NOTE, "dim", indent=2)
 

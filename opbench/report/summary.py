@@ -60,6 +60,8 @@ def _figures(cases: Sequence[CaseResult]) -> list[str]:
         return ["-"] * len(_FIGURES)
     (commonest, _), *others = Counter(text.tolerance_text(output.tolerance) for output in outputs).most_common()
     spent = [output.used_beyond_rounding for output in outputs if output.used_beyond_rounding is not None]
+    # An output that is allowed nothing beyond its rounding has no such figure, but its mismatches must show.
+    spent += [output.used for output in outputs if output.used > 1]
     return [
         text.error_text(max(output.max_abs for output in outputs)),
         text.error_text(max(output.max_rel for output in outputs)),

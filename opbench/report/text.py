@@ -65,7 +65,7 @@ def output_cells(case: CaseResult, output: OutputResult) -> list[str]:
 
 def number_text(value: float, is_precise: bool = False) -> str:
     """An integer is exact. A float has 8 digits, or all that it has."""
-    return repr(value) if isinstance(value, int) or is_precise else f"{value:.8g}"
+    return repr(value).removesuffix(".0") if isinstance(value, int) or is_precise else f"{value:.8g}"
 
 
 def element_text(name: str, element: Element) -> str:

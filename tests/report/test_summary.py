@@ -48,6 +48,11 @@ def test_a_row_has_the_worst_figures_but_not_those_of_expected_failures():
     ]
 
 
+def test_a_failure_never_hides_behind_a_small_share():
+    cases = [result("pass", used_beyond_rounding=0.1), result("fail", passed=False, used=40.0)]
+    assert summarize(cases).rows[0][-1] == "40x"
+
+
 def test_failures_are_grouped_by_cause_and_errors_by_message():
     failed = result("fail", passed=False)
     zeros = replace(failed, causes=(Cause("zeros", ""),))

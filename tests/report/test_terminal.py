@@ -100,7 +100,7 @@ def test_used_never_contradicts_the_verdict(share, shown):
     [
         (Element((1,), 2**62 + 1, 2**62, 0.0, 2.0), "y[1] = 4611686018427387905, expected 4611686018427387904,"),
         (Element((), 1.5, 1 / 3, 1e-4, 2.0), "y = 1.5, expected 0.33333333,"),
-        (Element((0, 2), 1 + 2**-40, 1.0, 1e-15, 2.0), "y[0, 2] = 1.0000000000009095, expected 1.0,"),
+        (Element((0, 2), 1 + 2**-40, 1.0, 1e-15, 2.0), "y[0, 2] = 1.0000000000009095, expected 1,"),
     ],
 )
 def test_an_element_shows_its_error_whatever_its_dtype(element, shown):

@@ -20,6 +20,15 @@ def test_dump_reads_back_what_was_saved(cli, write, more):
     assert (again.code, figures(again)) == (1 if more else 0, figures(first))
 
 
+@pytest.mark.parametrize("dtype", ["int64", "bool", "float64", "e4m3", "e5m2", "float4_e2m1fn", "float8_e8m0fnu"])
+def test_dump_reads_back_every_kind_of_dtype(cli, write, dtype):
+    write("o.py", "import opbench\n@opbench.operator(inputs={'x': '...'}, outputs={'y': '...'})\ndef same(x): return x")
+    words = ["run", write("c.yaml", f"{{op: same, shape: [[], [2, 3]], dtype: {dtype}}}"), "--ops", "o.py"]
+    words += ["--rtol", 0, "--atol", 0, "--json", "-"]
+    first = cli(*words, "--save-outputs", "out")
+    assert (first.code, figures(cli(*words, "--backend", "dump:out"))) == (0, figures(first))
+
+
 def test_under_seeds_the_cases_own_seed_is_saved(cli, write):
     write("c.yaml", CASES)
     assert cli("run", "c.yaml", "--seeds", 3, "--save-outputs", "out").code == 0

@@ -25,7 +25,7 @@ def test_dump_reads_back_every_kind_of_dtype(cli, write, dtype):
     write("o.py", "import opbench\n@opbench.operator(inputs={'x': '...'}, outputs={'y': '...'})\ndef same(x): return x")
     words = ["run", write("c.yaml", f"{{op: same, shape: [[], [2, 3]], dtype: {dtype}}}"), "--ops", "o.py"]
     words += ["--rtol", 0, "--atol", 0, "--json", "-"]
-    first = cli(*words, "--save-outputs", "out")
+    first = cli(*words, "--backend", write("k.py", "def same(x): return x.copy()"), "--save-outputs", "out")
     assert (first.code, figures(cli(*words, "--backend", "dump:out"))) == (0, figures(first))
 
 

@@ -48,7 +48,9 @@ def repro_command(case: Case, options: RunOptions) -> str:
 
 def run_case(case: Case, backend: Backend, options: RunOptions) -> CaseResult:
     started = time.perf_counter()
-    xfail = case.xfail or (case.sim.xfail if options.backend.is_simulator else None)
+    # `sim.xfail` is about the built-in kernels, and must not excuse a user's own on the simulated chip.
+    is_shipped_kernel = options.backend.is_simulator and not options.backend.argument
+    xfail = case.xfail or (case.sim.xfail if is_shipped_kernel else None)
     if case.skip is not None:
         result = blank_result(case, Status.SKIP, case.skip)
     else:

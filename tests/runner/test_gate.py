@@ -7,10 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opbench.backends import open_backend
+from opbench.backends.base import BackendSpec
 from opbench.cases import known
 from opbench.cases.nodes import Place
+from opbench.runner.case import RunOptions, run_case
 from opbench.runner.spelling import backend_identity
 from tests.runs import MIXED
+from tests.support import one_case
 
 CASES = """
 op: cumsum
@@ -385,3 +389,9 @@ def test_no_earlier_report_outlives_a_command_that_judges_nothing(cli, based, wo
 def test_a_report_may_be_merged_over_itself_and_survives_an_error(cli, based):
     assert cli("report", "base.json", "absent.json", "--json", "base.json").code == 2
     assert cli("report", "base.json", "--json", "base.json").code == cli("report", "base.json").code == 0
+
+
+@pytest.mark.parametrize(("name", "status"), [("sim", "xfail"), ("sim:mine.py", "fail")])
+def test_the_simulators_xfail_excuses_no_users_kernel(name, status):
+    case = one_case("cumsum", [2, 8], sim={"fault": "zeros", "xfail": "planted"})
+    assert run_case(case, open_backend(BackendSpec()), RunOptions(BackendSpec(name))).status == status

@@ -5,15 +5,16 @@ from pathlib import Path
 
 from opbench.backends.base import Backend, BackendSpec
 from opbench.cases.case import Case
+from opbench.errors import OpbenchError
 
 
 def operator_files(spec: BackendSpec) -> list[Path]:
     """The backend's own file, if it defines operators that the case files may name."""
-    if spec.kind != "python":
+    if not spec.python_source:
         return []
     from opbench.backends.source import Source, search_working_folder
 
-    source = Source.parse(spec.name)
+    source = Source.parse(spec.python_source)
     source.check()
     path = source.operator_file()
     if path is not None and not source.is_file:
@@ -31,10 +32,12 @@ def check_backend(spec: BackendSpec, cases: Sequence[Case]) -> None:
     check_options(spec, cases)
     if spec.kind == "function":
         check_one_operator(spec, cases)
-    elif spec.kind == "python":
+    elif spec.python_source:
         from opbench.backends.source import Source
 
-        source = Source.parse(spec.name)
+        source = Source.parse(spec.python_source)
+        if spec.is_simulator and not source.is_file:
+            raise OpbenchError(f"--backend {spec.name}: the forms are sim, sim:FILE.py and sim:FILE.py:function")
         source.check()
         if source.function:
             check_one_operator(spec, cases)
@@ -50,6 +53,10 @@ def check_backend(spec: BackendSpec, cases: Sequence[Case]) -> None:
 
 def open_backend(spec: BackendSpec) -> Backend:
     """Raises OpbenchError if the kernels cannot be imported, or their device cannot be used."""
+    if spec.kind == "sim" and spec.argument:
+        from opbench.backends.tiled import TiledBackend
+
+        return TiledBackend(spec)
     if spec.kind == "sim":
         from opbench.backends.sim import SimBackend
 

@@ -43,6 +43,11 @@ class BackendSpec:
         return self.name.partition(":")[2]
 
     @property
+    def python_source(self) -> str:
+        """The file or module of the user's Python kernels, with the function if one is named, or ""."""
+        return {"python": self.name, "sim": self.argument}.get(self.kind, "")
+
+    @property
     def is_simulator(self) -> bool:
         return self.kind == "sim"
 

@@ -41,7 +41,7 @@ class UserKernels:
         search_working_folder()
         return import_module(self._source.place)
 
-    def _kernel(self, op: str) -> Kernel:
+    def kernel_for(self, op: str) -> Kernel:
         place = self._source.place
         if self._source.function:
             return getattr(self._module, self._source.function)
@@ -53,7 +53,7 @@ class UserKernels:
         return kernel
 
     def run(self, caller: Caller, call: Call) -> Execution:
-        return caller.run(self._kernel(call.op), call)
+        return caller.run(self.kernel_for(call.op), call)
 
 
 class TorchKernels:

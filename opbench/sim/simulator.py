@@ -20,10 +20,15 @@ class Simulation:
 
 
 def check_supported(problem: Problem, machine: Machine) -> None:
-    chip, precision = machine.settings.chip, machine.arithmetic.precision
+    chip = machine.settings.chip
     if problem.op.chips and chip.name not in problem.op.chips:
         offered = ", ".join(problem.op.chips)
         raise Declined(f"{problem.op.name} is not simulated on {chip.name}, only on {offered}")
+    check_dtypes(problem, machine)
+
+
+def check_dtypes(problem: Problem, machine: Machine) -> None:
+    chip, precision = machine.settings.chip, machine.arithmetic.precision
     formats = {slot.format for slot in problem.slots.values()} | {precision.compute, precision.accumulate}
     if BFLOAT16 in formats and not chip.has_bfloat16:
         raise Declined(f"{chip.name} has no bfloat16")

@@ -20,9 +20,9 @@ class Machine:
     arithmetic: Arithmetic
     settings: Settings
 
-    def core(self, *, is_planned: bool = True, is_cheap: bool = False) -> Core:
-        """A core for one thread to run tiles on."""
-        return Core(self.arithmetic, self.settings.chip, is_planned, is_cheap)
+    def core(self, *, is_cheap: bool = False) -> Core:
+        """A core for one thread to run planned tiles on."""
+        return Core(self.arithmetic, self.settings.chip, is_planned=True, is_cheap=is_cheap)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from opbench.errors import OpbenchError
 from opbench.formula.declare import load_operators, operator, operator_of
-from opbench.formula.maths import erf
+from opbench.formula.marks import erf, rounded
 from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Culprit, Report, Status
 
 if TYPE_CHECKING:
     from opbench.backends.base import BackendSpec
 
-__all__ = ["check", "erf", "operator", "run"]
+__all__ = ["check", "erf", "operator", "rounded", "run"]
 
 PathLike: TypeAlias = str | os.PathLike[str]
 # A function, or what `--backend` takes.

@@ -27,7 +27,9 @@ def as_float64(stored):
 def kernel_outputs(function, case, problem):
     """The stored outputs of a kernel that takes keywords and returns a dict."""
     with np.errstate(all="ignore"):
-        returned = function(**{name: as_numpy(each).copy() for name, each in problem.inputs.items()}, **case.attributes)
+        returned = function(
+            **{name: as_numpy(each).copy() for name, each in problem.inputs.items()}, **case.op.spoken(case.attributes)
+        )
     slots = {name: case.slots[name] for name in case.tolerances if name in returned}
     return {
         name: np.ascontiguousarray(returned[name]).reshape(slot.shape).view(slot.format.storage)

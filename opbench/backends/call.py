@@ -53,6 +53,8 @@ class Call:
     # The attributes and the params, and those of them that a kernel cannot be expected to guess.
     settings: dict[str, Any]
     stated: tuple[str, ...]
+    # The attributes that go only to a kernel that names them.
+    unsaid: frozenset[str]
     outputs: dict[str, Output]
     saturates: bool
 
@@ -70,6 +72,7 @@ class Call:
             tuple(tensor.name for tensor in op.inputs if tensor.name not in inputs),
             {**case.attributes, **case.params},
             (*(each.name for each in op.attributes if case.attributes[each.name] != each.default), *case.params),
+            frozenset(case.attributes.keys() - op.spoken(case.attributes).keys()),
             {
                 t.name: Output(case.slots[t.name], t.name in case.tolerances, t.name in case.required, t.often_wider)
                 for t in op.outputs
@@ -179,7 +182,12 @@ def _parameters(kernel: Kernel, call: Call) -> tuple[list[str], list[str]]:
         )
     positional = [each.name for each in named if each.kind is each.POSITIONAL_ONLY and each.name in valid]
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    wanted = dict.fromkeys([*(usual if takes_all else ()), *(each.name for each in named if each.name in valid)])
+    wanted = dict.fromkeys(
+        [
+            *(name for name in usual if takes_all and name not in call.unsaid),
+            *(each.name for each in named if each.name in valid),
+        ]
+    )
     return positional, [name for name in wanted if name not in positional]
 
 

@@ -156,7 +156,7 @@ def _write_case(folder: Path, case: Case, problem: Problem, paths: dict[str, str
         "version": _DESCRIPTION_VERSION,
         "id": case.id,
         "op": case.op.name,
-        "attributes": dict(case.attributes),
+        "attributes": case.op.spoken(case.attributes),
         **({"params": dict(case.params)} if case.params else {}),
         "inputs": {name: tensors[name] for name in case.inputs},
         "outputs": {name: tensors[name] for name in case.tolerances},

@@ -10,6 +10,7 @@ from opbench.arrays.files import little_endian
 from opbench.arrays.formats import Array
 from opbench.arrays.generate import generate
 from opbench.cases.case import Case
+from opbench.errors import CaseError
 from opbench.formula import reference
 from opbench.formula.operator import Problem
 
@@ -28,6 +29,10 @@ def make_problem(case: Case) -> Problem:
             inputs[name] = values if shape == slot.shape else np.broadcast_to(values, slot.shape).copy()
     problem = Problem(case.op, case.attributes, case.dtype, case.precision, case.slots, inputs)
     inputs |= reference.derived_inputs(problem, case.inputs.keys() - inputs.keys())
+    shapes = {name: slot.shape for name, slot in case.slots.items()}
+    for declared in case.op.inputs:
+        if declared.check and (reason := declared.check(inputs[declared.name], shapes, case.attributes)):
+            raise CaseError(f"inputs.{declared.name}: {reason}")
     for tensor in inputs.values():
         tensor.flags.writeable = False
     return replace(problem, inputs={name: inputs[name] for name in case.inputs})

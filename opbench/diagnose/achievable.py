@@ -1,16 +1,17 @@
 """Whether the tolerance is at fault, and one that sound kernels meet."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from opbench.arrays.formats import Array, widen
 from opbench.cases.case import Case
-from opbench.diagnose.sampling import sample_rows
 from opbench.errors import CaseError, Declined
 from opbench.formula import reference
+from opbench.formula.graph import Kind
 from opbench.formula.operator import Problem
+from opbench.formula.reference import Piece, Reference
+from opbench.formula.trace import graph_of
 from opbench.judge.results import Cause, OutputResult
 from opbench.judge.rules import Tolerance, round_up
 from opbench.judge.verdicts import Comparison
@@ -18,7 +19,7 @@ from opbench.sim.arithmetic import Arithmetic
 from opbench.sim.simulator import simulate
 from opbench.sim.tiling import Machine
 
-# A larger case is checked on this many of its elements, unless only sums over all its rows fail.
+# A larger case is checked on about this many of its elements.
 _WHOLE = 1 << 19
 # Another summation order may lose more than the simulated one.
 _HEADROOM = 2
@@ -26,9 +27,11 @@ _HEADROOM = 2
 Outputs = Mapping[str, Array]
 
 
-def _passes(problem: Problem, outputs: Outputs, tolerance: Tolerance | Mapping[str, Tolerance]) -> bool:
+def _passes(
+    problem: Problem, outputs: Outputs, tolerance: Tolerance | Mapping[str, Tolerance], stride: int = 1
+) -> bool:
     tolerances = dict.fromkeys(outputs, tolerance) if isinstance(tolerance, Tolerance) else tolerance
-    return Comparison(problem, outputs, tolerances).passes()
+    return Comparison(problem, outputs, tolerances, stride=stride).passes()
 
 
 def _simulated(case: Case, problem: Problem) -> Outputs:
@@ -37,26 +40,27 @@ def _simulated(case: Case, problem: Problem) -> Outputs:
     try:
         return simulate(problem, Machine(arithmetic, case.sim.settings)).outputs
     except (Declined, CaseError):
-        return reference.untiled(problem, arithmetic)
+        return reference.untiled(problem, problem.precision)
 
 
-def _needed_atol(problem: Problem, outputs: Outputs, rtol: float) -> float:
-    def needed(piece: reference.Piece) -> float:
-        block = np.atleast_1d(problem.partition.view(piece.name, outputs[piece.name]))[piece.index]
-        excess = np.abs(widen(block, np.float64) - piece.expected) - rtol * np.abs(piece.expected)
+def _needed_atol(problem: Problem, outputs: Outputs, rtol: float, stride: int) -> float:
+    plain = Reference.of(problem, outputs, with_budget=False, stride=stride)
+
+    def needed(piece: Piece) -> float:
+        block = widen(plain.view(piece.name, outputs[piece.name])[piece.index], np.float64)
+        excess = np.abs(block - piece.expected) - rtol * np.abs(piece.expected)
         return float(np.max(excess, where=np.isfinite(excess), initial=0))
 
-    return max(reference.visit_expected(problem, outputs, needed, with_budget=False))
+    return max(plain.each(needed))
 
 
-def _achievable(
-    problem: Problem, kernels: Sequence[Outputs], whole: tuple[Problem, Outputs] | None
-) -> Tolerance | None:
-    """One ULP as rtol, and an atol that covers the rest: in these kernels, and in every element of `whole`."""
-    rtol = round_up(max(2 * problem.slots[name].format.unit_roundoff for name in kernels[0]))
-    runs = [(problem, outputs) for outputs in kernels] + ([whole] if whole else [])
-    tolerance = Tolerance("fixed", rtol, round_up(_HEADROOM * max(_needed_atol(*run, rtol) for run in runs)))
-    return tolerance if all(_passes(problem, outputs, tolerance) for outputs in kernels) else None
+def _achievable(problem: Problem, kernels: Sequence[tuple[Outputs, int]]) -> Tolerance | None:
+    """One ULP as rtol, and an atol that covers the rest in these kernels, each judged in every so many blocks."""
+    formats = [problem.slots[name].format for name in kernels[0][0]]
+    rtol = round_up(max((2 * fmt.unit_roundoff for fmt in formats if fmt.is_float), default=0.0))
+    atol = max(_needed_atol(problem, outputs, rtol, stride) for outputs, stride in kernels)
+    tolerance = Tolerance("fixed", rtol, round_up(_HEADROOM * atol))
+    return tolerance if all(_passes(problem, outputs, tolerance, stride) for outputs, stride in kernels) else None
 
 
 def too_tight(
@@ -64,26 +68,25 @@ def too_tight(
 ) -> tuple[Cause, bool] | None:
     """The cause if a sound kernel fails too, and whether `actual` is within `auto`."""
     failed = [each.name for each in outputs if not each.passed and case.tolerances[each.name].name != "auto"]
-    if not failed:
+    if not failed or any(node.kind is Kind.CALL for node in graph_of(problem).values()):
         return None
-    scope, whole = "", None
-    if math.prod(problem.shape) > _WHOLE and problem.partition.views:
-        sample = sample_rows(problem, actual, outputs, _WHOLE)
-        if sample is not None and any(name in sample.actual for name in failed):
-            scope, whole = f" (checked on {sample.problem.shape[0]} sampled rows)", (problem, actual)
-            problem, actual = sample.problem, sample.actual
+    stride = max(1, max(each.size for each in actual.values()) // _WHOLE)
+    scope = f" (checked on one block in {stride})" if stride > 1 else ""
     simulated = _simulated(case, problem)
     sound = {
-        "the correctly rounded answer": reference.expected(problem, actual, rounded=True),
+        "the correctly rounded answer": reference.expected(problem, actual, rounded=True, stride=stride),
         "the sound simulated kernel": {name: simulated[name] for name in actual},
     }
-    if not _passes(problem, sound["the sound simulated kernel"], Tolerance()):
+    failing = [
+        who
+        for who, each in sound.items()
+        if not _passes(problem, {n: each[n] for n in failed}, case.tolerances, stride)
+    ]
+    if failing and not _passes(problem, sound["the sound simulated kernel"], Tolerance(), stride):
         del sound["the sound simulated kernel"]  # the chip has a real loss here
-    for who, each in sound.items():
-        if _passes(problem, {name: each[name] for name in failed if name in each}, case.tolerances):
-            continue
+    for who in (each for each in failing if each in sound):
         is_within_auto = _passes(problem, actual, Tolerance())
-        fixed = _achievable(problem, [*sound.values(), *[actual] * is_within_auto], whole if is_within_auto else None)
+        fixed = _achievable(problem, [*((each, stride) for each in sound.values()), *[(actual, 1)] * is_within_auto])
         advice = "tolerance: auto" + (f", or rtol={fixed.rtol:g} atol={fixed.atol:g}" if fixed else "")
         if is_within_auto:
             text = f"it and this kernel pass with {advice}{scope}"

@@ -1,6 +1,7 @@
 """The part of a failing case on which causes are tried: a few rows that include the worst, as one matrix."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -8,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from opbench.arrays.formats import FLOAT32, Array, Format, round_to, ulp, widen
-from opbench.formula.budget import ErrorModel, Tracked
-from opbench.formula.operator import Operator, Problem
+from opbench.arrays.formats import Array, Format, round_to, ulp
+from opbench.formula.axes import Cut, Part, Plan, take
+from opbench.formula.budget.looks import Looks
+from opbench.formula.evaluation import Evaluation
+from opbench.formula.graph import ADDS_UP, Graph, Node, behind, ordered
+from opbench.formula.operator import Problem
+from opbench.formula.points import without_points
+from opbench.formula.precision import Kept, Operands, Precision
+from opbench.formula.reference import promised
+from opbench.formula.values import Values
 
-Formula = Callable[..., Any]
-
-
-def named_results(op: Operator, returned: Any) -> dict[str, Any]:
-    names = [tensor.name for tensor in op.outputs if not tensor.tail_of]
-    if isinstance(returned, Mapping):
-        return dict(returned)
-    return dict(zip(names, returned if isinstance(returned, tuple | list) else [returned], strict=True))
+# Work that reads whole tensors is done for a graph of up to this many elements, and skipped for a larger one.
+AFFORDABLE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,63 +29,122 @@ class Excerpt:
     """Each matrix has a line for each independent row, holding that row of every output side by side."""
 
     problem: Problem
-    formula: Formula
-    # Stored, as the formula takes them, and whether each has one entry a line.
-    inputs: tuple[Array, ...]
-    is_per_line: tuple[bool, ...]
-    # How many columns each output takes up.
-    widths: Mapping[str, int]
+    graph: Graph
+    cuts: Mapping[str, Cut]
+    # The indices that each loop takes. The first `line_loops` give the lines, and another cuts a strip from them.
+    region: tuple[Array, ...]
+    line_loops: int
+    # Has the values that draw on whole tensors.
+    evaluation: Evaluation
     actual: Array
     # Each element's flat place in its own output.
     places: Array
-    # Error that the inputs already carry, as it reaches the outputs.
-    inherited: Array
-    # What a line is to the user.
-    noun: str = "rows"
 
     @property
     def lines(self) -> int:
         return len(self.actual)
 
     @cached_property
+    def widths(self) -> dict[str, int]:
+        """How many columns each output takes up."""
+        return {
+            name: self.as_lines(np.broadcast_to(0, node.shape), name, whole=True).shape[1]
+            for name, node in self.graph.items()
+        }
+
+    @cached_property
     def spans(self) -> dict[str, slice]:
         edges = pairwise(accumulate(self.widths.values(), initial=0))
         return {name: slice(*edge) for name, edge in zip(self.widths, edges, strict=True)}
 
+    @cached_property
+    def is_totals(self) -> bool:
+        """Whether each line is just one sum of each output, such as a column of a parameter's gradient."""
+        return all(self.widths[name] == 1 and behind(node).kind in ADDS_UP for name, node in self.graph.items())
+
+    @property
+    def noun(self) -> str:
+        return "columns" if self.is_totals else "rows"
+
     def by_output(self) -> Iterator[tuple[slice, Format]]:
         return ((span, self.problem.slots[name].format) for name, span in self.spans.items())
 
+    def as_lines(self, array: Array, cut: Cut | str, whole: bool = False) -> Array:
+        """A part with this cut, or with that of the named output, as [lines, everything else]."""
+        cut = self.cuts[cut] if isinstance(cut, str) else cut
+        part = take(array, cut, self.region) if whole else array
+        leading = [cut.index(loop) for loop in range(self.line_loops)]
+        lines = math.prod(map(len, self.region[: self.line_loops]))
+        return np.moveaxis(part, leading, range(len(leading))).reshape(lines, -1)
+
+    def from_lines(self, matrix: Array, cut: Cut, shape: tuple[int, ...]) -> Array:
+        leading = [cut.index(loop) for loop in range(self.line_loops)]
+        moved = [*(shape[axis] for axis in leading), *(size for axis, size in enumerate(shape) if axis not in leading)]
+        return np.moveaxis(matrix.reshape(moved), range(len(leading)), leading)
+
+    def joined(self, parts: list[Array]) -> Array:
+        return np.concatenate(
+            [self.as_lines(*each) for each in zip(parts, self.graph, strict=True)], axis=1, dtype=float
+        )
+
+    def plan(self, graph: Graph) -> Plan:
+        return (
+            self.own_plan
+            if graph is self.graph
+            else Plan([(graph[name], cut) for name, cut in self.cuts.items()], in_one_block=True)
+        )
+
     @cached_property
-    def arguments(self) -> list[Array]:
-        return [widen(each, np.float64) for each in self.inputs]
+    def own_plan(self) -> Plan:
+        return Plan([(self.graph[name], cut) for name, cut in self.cuts.items()], in_one_block=True)
 
-    def _results(self, formula: Formula | None, arguments: list[Any]) -> list[Any]:
-        returned = (formula or self.formula)(*arguments, **self.problem.partition.attributes)
-        results = named_results(self.problem.op, returned)
-        return [results[name] for name in self.widths]
+    @cached_property
+    def parts(self) -> dict[Part, Any]:
+        """The value of every node of the right formula."""
+        kept: dict[Part, Any] = {}
+        self.evaluation.run(self.plan(self.graph), self.region, kept)
+        return kept
 
-    def _joined(self, parts: list[Any]) -> Array:
-        return np.concatenate([np.asarray(part, np.float64).reshape(self.lines, -1) for part in parts], axis=1)
+    def cost(self, graph: Graph, is_fresh: bool = False) -> int:
+        """The elements of whole tensors that evaluating this graph would go through."""
+        wholes = [node for node in self.plan(graph).wholes if is_fresh or node not in self.evaluation.wholes]
+        return max((node.largest for node in wholes), default=0)
 
-    def evaluate(self, formula: Formula | None = None, wrap: Callable[[Array], Any] = np.copy) -> Array:
-        return self._joined(self._results(formula, [wrap(each) for each in self.arguments]))
+    def evaluate(self, graph: Graph, interpreter: Values | None = None, changed: Iterable[Node] | None = None) -> Array:
+        """In float64, or under an interpreter that treats the `changed` nodes, or else all, in its own way."""
+        parts, wholes = self.parts, self.evaluation.wholes
+        if interpreter is not None:
+            stale = set(changed or ())
+            for node in ordered(graph.values()):
+                if changed is None or not stale.isdisjoint(node.args):
+                    stale.add(node)
+            parts = {part: value for part, value in parts.items() if part[0] not in stale}
+            wholes = {node: value for node, value in wholes.items() if node not in stale}
+        evaluation = Evaluation(self.problem.inputs, interpreter or Values(), wholes)
+        return self.joined(evaluation.run(self.plan(graph), self.region, dict(parts)))
 
-    def budget(self, formula: Formula | None = None, *, measured: bool = False, storage: Format | None = None) -> Array:
+    def budget(self, graph: Graph, *, looks_twice: bool = False, precision: Precision | None = None) -> Array:
         """What sound arithmetic could lose in this formula before the final cast."""
-        model = ErrorModel(self.problem.precision, storage or self.problem.dtype, measured)
-        results = self._results(formula, [Tracked.input(each, model) for each in self.inputs])
-        return self._joined([Tracked(0.0, model).lift(each).full_error for each in results]) + self.inherited
+        precision = precision or self.problem.precision
+        prepared = promised(self.problem, graph, precision)
+        looks, plan = Looks(self.problem.inputs, prepared, precision), self.plan(prepared)
+        bounds = [each.full_error for each in looks.run(plan, self.region)]
+        if looks_twice and (self.cost(graph, is_fresh=True) <= AFFORDABLE or not looks.is_sampled):
+            bounds = list(map(np.maximum, bounds, looks.second(plan, self.region)))
+        return self.joined(bounds)
 
     def rounded(self, values: Array, truncate: bool = False) -> Array:
         saturate = self.problem.precision.saturates
+        parts = [(values[:, span], fmt) for span, fmt in self.by_output()]
         return np.hstack(
-            [round_to(values[:, span], fmt, truncate=truncate, saturate=saturate) for span, fmt in self.by_output()]
+            [round_to(part, fmt, truncate=truncate, saturate=saturate) if fmt.is_float else part for part, fmt in parts]
         )
 
     def cast_error(self, values: Array) -> Array:
         """What the final cast may lose at these values."""
         times = 1.0 if self.problem.precision.truncates else 0.5
-        return np.hstack([ulp(values[:, span], fmt, times) for span, fmt in self.by_output()])
+        parts = [(values[:, span], fmt) for span, fmt in self.by_output()]
+        return np.hstack([ulp(part, fmt, times) if fmt.is_float else np.full(part.shape, 0.25) for part, fmt in parts])
 
     def distance(self, values: Array) -> Array:
         """From the actual outputs. NaN and Inf count as one, since which appears depends on a kernel's details."""
@@ -105,19 +166,25 @@ class Excerpt:
 
     @cached_property
     def expected(self) -> Array:
-        return self.evaluate()
+        return self.evaluate(self.graph)
 
     @cached_property
     def bound(self) -> Array:
-        return self.budget(measured=True)
+        return self.budget(self.graph, looks_twice=True)
 
     @cached_property
     def arithmetic_bound(self) -> Array:
         """The bound without the roundings to the case's dtype that a sound kernel may make on the way."""
-        return self.budget(storage=FLOAT32)
+        precision = replace(self.problem.precision, intermediates=Kept.COMPUTE, matmul=Operands.COMPUTE)
+        return np.maximum(self.budget(without_points(self.graph), precision=precision), 1e-300)
 
     @cached_property
-    def grain(self) -> Array:
+    def sound_noise(self) -> Array:
+        """About the largest error that a sound kernel really makes before its final cast."""
+        return self.arithmetic_bound + 0.3 * np.fmax(self.budget(self.graph) - self.arithmetic_bound, 0)
+
+    @cached_property
+    def actual_cast(self) -> Array:
         """What the final cast may have lost in each actual value."""
         return self.cast_error(np.nan_to_num(self.actual, posinf=0, neginf=0))
 
@@ -139,29 +206,33 @@ class Excerpt:
         return {name for name, span in self.spans.items() if self.suspects[:, span].any()}
 
     def take(self, lines: Array) -> "Excerpt":
+        """Only these lines, which differ in no loop but the last."""
         if len(lines) == self.lines:
             return self
-        inputs = tuple(each[lines] if cut else each for each, cut in zip(self.inputs, self.is_per_line, strict=True))
+        places = np.unravel_index(lines, [len(each) for each in self.region[: self.line_loops]])
+        chosen = [indices[np.unique(at)] for indices, at in zip(self.region, places, strict=False)]
         part = replace(
-            self, inputs=inputs, actual=self.actual[lines], places=self.places[lines], inherited=self.inherited[lines]
+            self,
+            region=(*chosen, *self.region[self.line_loops :]),
+            actual=self.actual[lines],
+            places=self.places[lines],
         )
-        vars(part).update(expected=self.expected[lines], bound=self.bound[lines])
+        known = ("expected", "bound", "arithmetic_bound", "sound_noise")
+        vars(part).update({name: getattr(self, name)[lines] for name in known})
         return part
 
     def without(self, elements: Array) -> "Excerpt":
         """With nothing asked of these elements."""
-        part = replace(self, inherited=np.where(elements, np.inf, self.inherited))
-        vars(part).update(
-            actual=np.where(elements, self.rounded(self.expected), self.actual),
-            expected=self.expected,
-            bound=np.where(elements, np.inf, self.bound),
-        )
+        part = replace(self, actual=np.where(elements, self.rounded(self.expected), self.actual))
+        vars(part).update(expected=self.expected, bound=np.where(elements, np.inf, self.bound))
         return part
 
     def worst_lines(self, elements: int, most: int) -> Array:
-        """The lines with the most suspects, in order: at least one, and about this many input elements."""
-        count = min(most, max(1, elements * self.lines // max(each.size for each in self.inputs)))
-        return np.sort(np.argsort(-self.suspects.sum(axis=1), kind="stable")[:count])
+        """Neighbouring lines with the most suspects, in order: at least one, and about this many elements' work."""
+        count = min(most, max(1, elements * self.lines // max(np.size(each) for each in self.parts.values())))
+        scores = self.suspects.sum(axis=1).reshape(-1, len(self.region[self.line_loops - 1]) if self.line_loops else 1)
+        group = int(scores.max(axis=1).argmax())
+        return np.asarray(group * scores.shape[1] + np.sort(np.argsort(-scores[group], kind="stable")[:count]))
 
     def share_text(self, matched: Array) -> str:
         whole = sum(int(np.prod(self.problem.slots[name].shape)) for name in self.widths)

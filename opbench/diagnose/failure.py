@@ -6,11 +6,11 @@ from dataclasses import replace
 from opbench.arrays.formats import Array
 from opbench.cases.case import Case
 from opbench.diagnose import causes, locate
+from opbench.diagnose.advice import looser_precision
 from opbench.formula.operator import Problem
 from opbench.judge.results import CaseResult
-from opbench.judge.verdicts import passing_precision
 
-_MATTERS_OF_PRECISION = ("narrow-", "truncating-cast", "tolerance-too-tight")
+_MATTERS_OF_PRECISION = ("narrow-", "truncating-cast", "approximate-function", "tolerance-too-tight")
 
 
 def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array]) -> CaseResult:
@@ -21,8 +21,11 @@ def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[
         if result.causes and not result.causes[0].name.startswith(_MATTERS_OF_PRECISION):
             return result
         is_auto = all(output.tolerance["name"] == "auto" for output in result.outputs if not output.passed)
-        precision = is_auto and passing_precision(problem, actual, case.tolerances)
-        return replace(result, message=f"{result.message}; it would pass with {precision}") if precision else result
+        change = looser_precision(case, problem, actual, result.outputs) if is_auto else {}
+        keys = ", ".join(f"{key}: {value}" for key, value in change.items())
+        return (
+            replace(result, message=f"{result.message}; it would pass with precision: {{{keys}}}") if keys else result
+        )
 
     def with_causes(result: CaseResult) -> CaseResult:
         return replace(result, causes=causes.find_causes(case, problem, actual, result.outputs))

@@ -46,7 +46,7 @@ def fit_sums(excerpt: Excerpt, free: Sequence[int]) -> Fit:
     sizes = np.stack([np.abs(terms).sum(axis=-1) for terms in trace.summed], axis=1)
     sizes = np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1e-6)
     usable = np.asarray((np.isfinite(excerpt.actual) & np.isfinite(excerpt.expected)).all(axis=1))
-    weights = np.where(usable[:, None], np.nan_to_num(1 / (excerpt.grain + excerpt.bound)), 0)
+    weights = np.where(usable[:, None], np.nan_to_num(1 / (excerpt.actual_cast + excerpt.bound)), 0)
 
     def run(shifts: Array) -> tuple[Trace, Array]:
         result = traced(excerpt, lambda position, terms: terms.sum(axis=-1) + shifts[:, position])

@@ -7,17 +7,13 @@ from itertools import product
 
 import numpy as np
 
-from opbench.arrays.formats import BFLOAT16, FLOAT16, Array, Format, round_to
-from opbench.ops.mistakes import tile_sizes
+from opbench.arrays.formats import Array, Format, round_to
+from opbench.formula.faults import Fault
+from opbench.formula.mutations.sites import tile_sizes
 
 # Below this many sums at a time, a loop over Python floats beats one over arrays.
 _FEW = 24
 _LANE_COUNTS = (32, 64, 8, 16, 4, 128, 256, 2, 512, 1024, 12, 24, 48, 96, 3, 6)
-
-
-def likely_formats(dtype: Format) -> tuple[Format, ...]:
-    """A kernel's own 16-bit format, and float16, which any kernel may have been first written for."""
-    return {FLOAT16: (FLOAT16,), BFLOAT16: (BFLOAT16, FLOAT16)}.get(dtype, (FLOAT16, BFLOAT16))
 
 
 def running_sums(terms: Array, fmt: Format) -> Array:
@@ -105,7 +101,7 @@ def _by_lane(count: int, vector: int, terms: Array, fmt: Format) -> Array:
 class Family:
     """Orders that share their partial sums, and differ in how those are joined."""
 
-    name: str
+    name: Fault
     description: str
     fmt: Format
     partials: Reduction
@@ -120,9 +116,9 @@ def families(length: int, fmt: Format, terms_fit: bool) -> Iterator[Family]:
 
     def accumulators(description: str, partials: Reduction, *joins: Reduction) -> Iterator[Family]:
         text = f"a {fmt.name} sum {description}"
-        yield Family("narrow-accumulator", text, fmt, partial(_of_rounded, partials), joins)
+        yield Family(Fault.NARROW_ACCUMULATOR, text, fmt, partial(_of_rounded, partials), joins)
         if not terms_fit:
-            yield Family("narrow-accumulator", text, fmt, partials, joins)
+            yield Family(Fault.NARROW_ACCUMULATOR, text, fmt, partials, joins)
 
     yield from accumulators("in order", _unchanged, in_order, _backwards)
     yield from accumulators("by a tree", _unchanged, _pairs, _halves)
@@ -130,7 +126,7 @@ def families(length: int, fmt: Format, terms_fit: bool) -> Iterator[Family]:
     carries = (in_order, _all_but_last, partial(_of_rounded, in_order), partial(_of_rounded, _wide))
     for tile in tiles:
         description = f"a sum whose carry is rounded to {fmt.name} every {tile} terms"
-        yield Family("narrow-carry", description, fmt, partial(_by_tile, tile, _wide), carries)
+        yield Family(Fault.NARROW_CARRY, description, fmt, partial(_by_tile, tile, _wide), carries)
     across_lanes = (_wide, in_order, _pairs, _halves)
     for count in _LANE_COUNTS:
         if count < length:

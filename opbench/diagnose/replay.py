@@ -10,7 +10,8 @@ from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.fitting import Fit
 from opbench.diagnose.intercept import Adder, traced
 from opbench.diagnose.matching import scaled_bound
-from opbench.diagnose.orders import Family, Reduction, families, likely_formats
+from opbench.diagnose.orders import Family, Reduction, families
+from opbench.formula.mutations.sites import narrow_formats
 from opbench.judge.results import Cause
 
 # Odds against a coincidence, in bits, beyond those spent on the orders tried before.
@@ -29,22 +30,22 @@ def _adder(family: Family, join: Reduction, narrow: set[int], position: int, ter
 def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[int, Family, Adder]]:
     """Orders that bring one of the sums, on these lines, to what the outputs imply, each with its rank."""
     terms = np.stack([each[lines] for each in fit.trace.summed], axis=1)
-    sums, reach = fit.sums[lines], 4 * fit.precision[lines]
-    if excerpt.noun != "rows":
-        reach = excerpt.allowed[lines] + excerpt.cast_error(sums)
+    sums, margin = fit.sums[lines], 4 * fit.precision[lines]
+    if excerpt.is_totals:
+        margin = excerpt.allowed[lines] + excerpt.cast_error(sums)
     is_lost = ~fit.usable[lines, None] | (np.abs(sums) > 100 * np.abs(terms).sum(axis=-1))
-    exact_gap = np.where(is_lost, 100, np.fmin(np.abs(fit.shifts[lines]) / reach, 100))
+    exact_gap = np.where(is_lost, 100, np.fmin(np.abs(fit.shifts[lines]) / margin, 100))
     every = set(range(sums.shape[1]))
     off = set(np.flatnonzero(fit.is_off.mean(axis=0) > 0.2).tolist())
     work = rank = 0
-    for fmt in likely_formats(excerpt.problem.dtype):
+    for fmt in narrow_formats(excerpt.problem.dtype):
         for family in families(terms.shape[-1], fmt, np.array_equal(terms, round_to(terms, fmt))):
             if (work := work + terms.size) > _WORK:
                 return
             partials = family.partials(terms, fmt)
             for join in family.joins:
                 rank, totals = rank + 1, join(partials, fmt)
-                gap = np.where(is_lost, np.isfinite(totals) * 100, np.fmin(np.abs(totals - sums) / reach, 100))
+                gap = np.where(is_lost, np.isfinite(totals) * 100, np.fmin(np.abs(totals - sums) / margin, 100))
                 gain = np.where((gap <= 1).mean(axis=0) >= 0.7, np.median(exact_gap - gap, axis=0), 0)
                 if not gain.max() > 0:
                     continue
@@ -61,7 +62,7 @@ def lines_within(excerpt: Excerpt, values: Array) -> Array:
 
 def _odds(excerpt: Excerpt, fit: Fit, values: Array) -> Array:
     """For each line, in bits: how much closer the replay comes than the exact sums do."""
-    noise = excerpt.grain + excerpt.bound
+    noise = excerpt.actual_cast + excerpt.bound
     apart, wrong = (
         np.sqrt(np.nansum(np.square((fit.trace.values - each) / noise), axis=1)) for each in (values, excerpt.expected)
     )
@@ -84,7 +85,7 @@ def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
         values = traced(excerpt, adder).values
         agrees = lines_within(excerpt, values)
         # A sum that has stalled far from its value needs no allowance for the orders tried before.
-        has_stalled = (np.abs(fit.shifts) > np.abs(fit.exact) / 4).all() and excerpt.noun != "rows"
+        has_stalled = (np.abs(fit.shifts) > np.abs(fit.exact) / 4).all() and excerpt.is_totals
         rank = 1 if has_stalled else rank
         bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum() - np.log2(rank))
         if (~agrees).sum() <= max(_MISSED_LINES * wrong.sum(), wrong.sum() >= 3) and bits > best[0]:

@@ -7,10 +7,11 @@ import numpy as np
 from opbench.arrays.formats import BFLOAT16, Array, Format, round_to, ulp
 from opbench.diagnose.excerpt import Excerpt
 from opbench.diagnose.intercept import traced
-from opbench.diagnose.matching import NEARLY_ALL
-from opbench.diagnose.orders import likely_formats, running_sums, tiled
+from opbench.diagnose.matching import NEARLY_ALL, cause_at
+from opbench.diagnose.orders import running_sums, tiled
+from opbench.formula.faults import Fault
+from opbench.formula.mutations.sites import narrow_formats, tile_sizes
 from opbench.judge.results import Cause
-from opbench.ops.mistakes import tile_sizes
 
 
 def scan_faults(excerpt: Excerpt) -> list[Cause]:
@@ -18,7 +19,8 @@ def scan_faults(excerpt: Excerpt) -> list[Cause]:
     if len(trace.scanned) != 1 or not np.array_equal(trace.scanned[0].cumsum(axis=-1), trace.values, equal_nan=True):
         return []
     (terms,) = trace.scanned
-    return (_narrow(excerpt, terms) or _steps(excerpt, terms)) if terms.shape[1] > 1 else []
+    found = (_narrow(excerpt, terms) or _steps(excerpt, terms)) if terms.shape[1] > 1 else []
+    return [cause_at(trace.scans[0][0].place, each.name, each.evidence) for each in found]
 
 
 def _tiles(excerpt: Excerpt) -> list[int]:
@@ -42,11 +44,11 @@ def _doubling(terms: Array, fmt: Format) -> Array:
     return sums
 
 
-def _narrow_scans(actual: Array, terms: Array, fmt: Format, tile: int, name: str) -> Iterator[tuple[str, Array]]:
+def _narrow_scans(actual: Array, terms: Array, fmt: Format, tile: int, name: Fault) -> Iterator[tuple[str, Array]]:
     """Where they can, these take each carry from the output itself, so one differing rounding does not spread."""
     length = terms.shape[1]
     written = round_to(tiled(actual, tile)[..., -1], fmt)
-    if name == "narrow-carry":
+    if name == Fault.NARROW_CARRY:
         local = tiled(terms, tile).cumsum(axis=-1)
         totals = round_to(local[..., -1], fmt)
         exact = local[..., -1].cumsum(axis=-1)
@@ -73,16 +75,16 @@ def _narrow(excerpt: Excerpt, terms: Array) -> list[Cause]:
         return close | ~(np.isfinite(actual) | np.isfinite(round_to(values, output)))
 
     ((_, output),) = excerpt.by_output()
-    cast, length = excerpt.grain, terms.shape[1]
+    cast, length = excerpt.actual_cast, terms.shape[1]
     line = excerpt.worst_lines(1, 1)
     first = int(excerpt.suspects[line[0]].argmax())
     trials = [
-        ("narrow-accumulator", 1),
-        *(("narrow-carry", tile) for tile in _tiles(excerpt)),
-        *(("narrow-accumulator", tile) for tile in (length, *sorted(tile_sizes())) if tile <= length),
+        (Fault.NARROW_ACCUMULATOR, 1),
+        *((Fault.NARROW_CARRY, tile) for tile in _tiles(excerpt)),
+        *((Fault.NARROW_ACCUMULATOR, tile) for tile in (length, *sorted(tile_sizes())) if tile <= length),
     ]
     # A replay of a scan is telling enough to try the unlikely format too.
-    for fmt in dict.fromkeys([*likely_formats(excerpt.problem.dtype), BFLOAT16]):
+    for fmt in dict.fromkeys([*narrow_formats(excerpt.problem.dtype), BFLOAT16]):
         for name, tile in trials:
             # A few tiles of one line rule out nearly every trial.
             head = slice(0, max(first + 256, 2 * tile + 64))
@@ -106,7 +108,7 @@ def _explains(excerpt: Excerpt, values: Array, matched: Array, fmt: Format) -> b
 def _steps(excerpt: Excerpt, terms: Array) -> list[Cause]:
     """The error is constant within tiles and jumps at their edges."""
     error = excerpt.actual - excerpt.expected
-    slack = excerpt.grain + excerpt.bound
+    slack = excerpt.actual_cast + excerpt.bound
     jumps = np.abs(np.diff(error, axis=1))
     is_step = jumps > slack[:, 1:] + slack[:, :-1]
     edges = np.flatnonzero(is_step.any(axis=0)) + 1
@@ -122,14 +124,14 @@ def _steps(excerpt: Excerpt, terms: Array) -> list[Cause]:
             continue
         evidence = f"the error is constant within tiles of {tile} and steps at their edges"
         scale = np.fmax.accumulate(np.abs(excerpt.expected), axis=1)[:, 1:]
-        for fmt in (fmt for fmt in likely_formats(excerpt.problem.dtype) if jumps.max() > ulp(scale, fmt).max() / 16):
+        for fmt in (fmt for fmt in narrow_formats(excerpt.problem.dtype) if jumps.max() > ulp(scale, fmt).max() / 16):
             if (jumps <= 2 * ulp(scale, fmt) + 2 * slack[:, 1:]).all():
-                return [Cause("narrow-carry", f"{evidence}, by no more than rounding to {fmt.name} would")]
+                return [Cause(Fault.NARROW_CARRY, f"{evidence}, by no more than rounding to {fmt.name} would")]
         restarted = tiled(terms, tile).cumsum(axis=-1).reshape(len(terms), -1)[:, : terms.shape[1]]
         if (matched := excerpt.within(restarted, excerpt.bound)).all():
             evidence = f"matches a scan that restarts every {tile} elements on {excerpt.share_text(matched)}"
-            return [Cause("carry-lost", evidence)]
+            return [Cause(Fault.CARRY_LOST, evidence)]
         # A wrong last element is constant within its tile, too.
         if edges[0] < error.shape[1] - 2:
-            return [Cause("carry-lost", f"{evidence}, by up to {jumps.max():.3g}")]
+            return [Cause(Fault.CARRY_LOST, f"{evidence}, by up to {jumps.max():.3g}")]
     return []

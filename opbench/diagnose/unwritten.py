@@ -7,11 +7,14 @@ from itertools import product
 
 import numpy as np
 
+from opbench.arrays import blocks
 from opbench.arrays.formats import Array, Shape, widen
 from opbench.diagnose.excerpt import Excerpt
+from opbench.formula.faults import Fault
+from opbench.formula.mutations.sites import tile_sizes
 from opbench.formula.operator import Problem
+from opbench.formula.trace import graph_of
 from opbench.judge.results import Cause, OutputResult
-from opbench.ops.mistakes import tile_sizes
 
 
 @dataclass(frozen=True)
@@ -65,15 +68,15 @@ class _FlatParts(_Axis):
 
 
 def _axes(problem: Problem, name: str) -> Iterator[_Axis]:
-    shape, partition = problem.slots[name].shape, problem.partition
+    shape = problem.slots[name].shape
     size = int(np.prod(shape))
     if len(shape) > 1:
         matrix = (size // shape[-1], shape[-1])
         yield from (_Axis(matrix, 1, "columns"), _Axis(matrix, 0, "rows"))
     if len(shape) > 2:
         yield from (_Axis(shape, axis, f"axis {axis}, indices") for axis in range(len(shape) - 1))
-    view = partition.view_shape(name)
-    if not partition.swapped and len(view) > 1 and view[-1] != shape[-1]:
+    view = graph_of(problem)[name].shape
+    if len(view) > 1 and view[-1] not in (1, *shape[-1:]):
         yield _Axis(view, len(view) - 1, "each part's columns")
         if len(view) == 3 and view[1] > 1:
             yield _FlatParts(view, 0, "each part's flat elements")
@@ -85,14 +88,19 @@ def _bits(stored: Array) -> Array:
 
 
 def _is_filled(stored: Array, fill: float) -> bool:
-    values = widen(stored)
+    values = widen(stored, np.float64)
     return bool(np.isnan(values).all() if np.isnan(fill) else (values == fill).all())
+
+
+def _is_zero(stored: Array) -> bool:
+    flat = stored.reshape(-1)
+    return all(_is_filled(flat[span], 0) for span in blocks.spans(flat.size, blocks.BLOCK_ELEMENTS))
 
 
 def all_zeros(actual: Mapping[str, Array], outputs: Sequence[OutputResult]) -> list[str]:
     """The failing outputs that hold nothing but zeros."""
     failed = {output.name: np.atleast_1d(actual[output.name]) for output in outputs if not output.passed}
-    return [name for name, each in failed.items() if _is_filled(each.flat[:64], 0) and not (_bits(each) << 1).any()]
+    return [name for name, each in failed.items() if _is_zero(each)]
 
 
 def _filled_tail(tensor: Array, axis: _Axis, fill: float) -> int | None:
@@ -107,7 +115,7 @@ def _filled_tail(tensor: Array, axis: _Axis, fill: float) -> int | None:
 
 def _filled(excerpt: Excerpt, name: str, tensor: Array, anything: bool) -> str:
     places, suspects = (each[:, excerpt.spans[name]] for each in (excerpt.places, excerpt.suspects))
-    fill = float(widen(tensor.reshape(-1)[-1:])[0])
+    fill = float(widen(tensor.reshape(-1)[-1:], np.float64)[0])
     left, texts = places[suspects], []
     for axis in _axes(excerpt.problem, name):
         start = _filled_tail(tensor, axis, fill)
@@ -126,7 +134,7 @@ def blank_tails(excerpt: Excerpt, actual: Mapping[str, Array]) -> Array:
     inside = np.zeros(excerpt.actual.shape, bool)
     for name, span in excerpt.spans.items():
         for axis, fill in product(_axes(excerpt.problem, name), (0.0, np.nan)):
-            if start := _filled_tail(actual[name], axis, fill):
+            if start := _filled_tail(np.atleast_1d(actual[name]), axis, fill):
                 inside[:, span] |= axis.position(excerpt.places[:, span]) >= start
     return inside & excerpt.suspects
 
@@ -176,4 +184,4 @@ def dropped_tails(excerpt: Excerpt, actual: Mapping[str, Array], blank: Sequence
         _filled(excerpt, name, actual[name], anything) or (_garbage(excerpt, name, actual[name]) if anything else "")
         for name in wrong
     ]
-    return [Cause("tail-dropped", texts[0])] if texts and all(texts) else []
+    return [Cause(Fault.TAIL_DROPPED, texts[0])] if texts and all(texts) else []

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from opbench.arrays.formats import Array, Format, Shape
-from opbench.formula.partition import Partition
+from opbench.errors import CaseError
 from opbench.formula.precision import Precision
 
 Attributes = Mapping[str, Any]
@@ -21,7 +20,7 @@ class ShapeError(ValueError):
 
 @dataclass(frozen=True)
 class Tensor:
-    name: str
+    name: str = field(default="", kw_only=True)
     # Axis names, where "..." stands for the leading axes that all tensors share.
     pattern: str
     # An optional output is checked if the kernel returns it. An optional input may be absent, and is then None.
@@ -34,16 +33,10 @@ class Tensor:
     source: Callable[[Shapes], Mapping[str, Any]] | None = None
     # From this input's stored values, all shapes and the attributes to why the values are invalid, or "".
     check: Callable[[Array, Shapes, Attributes], str] | None = None
-    # The formula returns one term a row for this output, and the output is their sum.
-    summed: bool = False
-    # This output is the last elements of another, and the formula does not return it.
-    tail_of: str = ""
     # A statistic or a parameter's gradient, which kernels commonly keep in float32.
     often_wider: bool = False
     # Unless the case gives it, this input is computed from x and the attributes.
     derive: Callable[..., Any] | None = None
-    # A faster way to the same bits, from a stored block of x, this tensor's format and the attributes.
-    derive_stored: Callable[..., Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,9 +48,17 @@ class Attribute:
     minimum: float | None = None
     # Only whole numbers will do.
     whole: bool = False
+    # The fault of a kernel that takes another of its choices, or the opposite of a flag.
+    fault: str = ""
+    # At its default it goes unsaid, so kernels and goldens from before it existed stay as they are.
+    is_implied: bool = False
 
 
-EPSILON = Attribute("epsilon", 1e-5, minimum=0.0)
+def axis_parts(word: str) -> tuple[int, str, int]:
+    """An axis such as n, 2*n, n/2 or 3 as (factor, name, divisor). A plain number has no name."""
+    head, _, divisor = word.partition("/")
+    factor, _, name = head.rpartition("*") if not head.isdigit() else (head, "", "")
+    return int(factor or 1), name, int(divisor or 1)
 
 
 def shapes_from_patterns(op: "Operator", shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
@@ -66,28 +67,25 @@ def shapes_from_patterns(op: "Operator", shape: Shape, attributes: Attributes, s
     extra = len(shape) - len(named)
     if extra < 0 or (extra and "..." not in first.pattern):
         raise ShapeError(f"{first.name} is [{first.pattern}], which does not fit a shape of rank {len(shape)}")
-    bound = dict(sizes)
+    bound = {**sizes, "": 1}
     for word, size in zip(named, shape[extra:], strict=True):
-        if (int(word) if word.isdigit() else bound.setdefault(word, size)) != size:
+        factor, name, divisor = axis_parts(word)
+        if bound.setdefault(name, size * divisor // factor) * factor != size * divisor:
             raise ShapeError(f"{first.name} is [{first.pattern}], so its axis {word} cannot be {size}")
-    words = {word for tensor in op.tensors for word in tensor.pattern.split()}
-    if missing := sorted(word for word in words - {"...", *bound} if not word.isdigit()):
+    bound = {name: bound[like] for name, like in op.size_defaults.items()} | bound
+    names = {axis_parts(word)[1] for tensor in op.tensors for word in tensor.pattern.split() if word != "..."}
+    if missing := sorted(names - set(bound)):
         raise ShapeError(f"shape does not fix {', '.join(missing)}; add sizes: {{{missing[0]}: 64}}")
 
     def resolve(word: str) -> Shape:
-        return shape[:extra] if word == "..." else (int(word) if word.isdigit() else bound[word],)
+        if word == "...":
+            return shape[:extra]
+        factor, name, divisor = axis_parts(word)
+        if bound[name] * factor % divisor:
+            raise ShapeError(f"the axis {word} needs {name} to be a multiple of {divisor}, but it is {bound[name]}")
+        return (bound[name] * factor // divisor,)
 
     return {each.name: tuple(size for word in each.pattern.split() for size in resolve(word)) for each in op.tensors}
-
-
-def partition_by_rows(op: "Operator", shapes: Shapes, attributes: Attributes) -> Partition:
-    """Blocks of the "..." axes."""
-    views = {}
-    for tensor in op.tensors:
-        if "..." in tensor.pattern:
-            leading = len(shapes[tensor.name]) - len(tensor.pattern.split()) + 1
-            views[tensor.name] = (math.prod(shapes[tensor.name][:leading]), *shapes[tensor.name][leading:])
-    return Partition(shapes, views, attributes)
 
 
 def checked_axis(name: str, axis: int, shape: Shape) -> int:
@@ -100,13 +98,12 @@ def checked_axis(name: str, axis: int, shape: Shape) -> int:
 class Operator:
     name: str
     summary: str
-    # Takes the inputs in order and the attributes by keyword; returns the outputs in order.
+    # Takes the inputs and the attributes by keyword; returns the outputs in order.
     formula: Callable[..., Any]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     attributes: tuple[Attribute, ...] = ()
     shapes: Callable[["Operator", Shape, Attributes, Mapping[str, int]], Shapes] = shapes_from_patterns
-    partition: Callable[["Operator", Shapes, Attributes], Partition] = partition_by_rows
     # How many elements each element of the named output reduces, as FlagGems counts them.
     reduce_length: Callable[[str, Shape, Attributes], int] = lambda name, shape, attributes: 1
     # What the simulator offers. The first chip and the first algorithm are the defaults.
@@ -120,12 +117,32 @@ class Operator:
     size_names: tuple[str, ...] = ()
     # Whether the outputs are gradients, to which some standards allow more.
     is_gradient: bool = False
-    is_builtin: bool = True
-    # The file that defines a user's operator.
+    # Whether FlagGems' test of it lets NaN match NaN.
+    nan_is_expected: bool = False
+    # The size that each of them has unless the case says otherwise.
+    size_defaults: Mapping[str, str] = field(default_factory=dict)
+    # The formula sees the "..." axes as one, and promises that they are independent.
+    rowwise: bool = False
+    # The formula has a parameter `formats`, for every tensor's Format by name.
+    takes_formats: bool = False
+    # The file that defines the formula.
     source: Path | None = None
+
+    def spoken(self, attributes: Attributes) -> dict[str, Any]:
+        """The attributes without those that go unsaid."""
+        unsaid = {each.name for each in self.attributes if each.is_implied and attributes[each.name] == each.default}
+        return {name: value for name, value in attributes.items() if name not in unsaid}
 
     def check_shapes(self, slots: Mapping[str, "Slot"], attributes: Attributes) -> None:
         """Raises ShapeError if the formula cannot take inputs of these shapes, some of which the case chose."""
+        from opbench.formula.trace import traced
+
+        try:
+            traced(Problem(self, attributes, slots[self.inputs[0].name].format, Precision(), slots))
+        except (ValueError, IndexError, CaseError) as error:
+            raise ShapeError(str(error)) from None
+        except Exception:  # Not for the shapes. A run will say why.
+            return
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -157,10 +174,6 @@ class Problem:
     inputs: Mapping[str, Array] = field(default_factory=dict)
     # Saved inputs that the kernel did not take. It is judged as computing them from x itself.
     recomputed: frozenset[str] = frozenset()
-
-    @cached_property
-    def partition(self) -> Partition:
-        return self.op.partition(self.op, {name: slot.shape for name, slot in self.slots.items()}, self.attributes)
 
     @property
     def shape(self) -> Shape:

@@ -1,260 +1,212 @@
-"""Running a formula block by block: in float64 for expected values and budgets, or in the compute dtype."""
+"""A problem's expected values, block by block or whole: in float64, with their budget, or in a kernel's precision."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
 from opbench.arrays import blocks
-from opbench.arrays.files import same_elements, shape_text
-from opbench.arrays.formats import FLOAT64, Array, poisoned, store, widen
-from opbench.arrays.summation import sum_rows
+from opbench.arrays.formats import FLOAT64, INT64, Array, Format, exact, store
 from opbench.errors import CaseError
-from opbench.formula.budget import ErrorModel, RunningSum, Tracked
-from opbench.formula.declare import line_in
+from opbench.formula.axes import Plan, Region, cut_of, plans
+from opbench.formula.budget.bounded import Bound, Bounded
+from opbench.formula.budget.looks import Looks
+from opbench.formula.emulation import Emulation
+from opbench.formula.evaluation import Evaluation
+from opbench.formula.graph import Graph, Kind, behind
 from opbench.formula.operator import Problem
-from opbench.formula.partition import Index
-from opbench.formula.untiled import Rounded
-from opbench.sim.arithmetic import Arithmetic
+from opbench.formula.points import with_points, with_tables
+from opbench.formula.precision import Precision
+from opbench.formula.trace import call_eagerly, derived_graph, graph_of, input_nodes
+from opbench.formula.values import Values
 
 Result = TypeVar("Result")
-Formula = Callable[..., Any]
+Block = tuple[Plan, Region]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One block of one output. `index` places it in the partition's view of that output."""
+    """One block of one output. `index` places it in the shape of that output's node."""
 
     name: str
-    index: Index
-    values: Any
-    # The same block evaluated with measured sums, for rows that fail without them.
-    remeasured: Callable[[], Any]
+    index: tuple[slice, ...]
+    expected: Array
+    bound: Bound = None
+    # Of an output of indices: which of some other indices would be as right.
+    admits: Callable[[Array], Array] | None = None
 
-    @property
-    def expected(self) -> Array:
-        return self.values.value if isinstance(self.values, Tracked) else np.asarray(self.values)
-
-
-class _Float64:
-    """How blocks are loaded, and summed over rows, for one kind of evaluation."""
-
-    def load(self, stored: Array) -> Any:
-        return widen(stored, np.float64)
-
-    def lift(self, result: Any) -> Any:
-        return np.asarray(result, np.float64)
-
-    def add_rows(self, total: Any, terms: Any, rows: int) -> Any:
-        return sum_rows(terms, FLOAT64, np.zeros(1) if total is None else total)
-
-    def finish(self, total: Any) -> Any:
-        return total
-
-    def measured(self) -> "_Float64":
-        return self
+    def split(self) -> Iterator["Piece"]:
+        """A long row cannot be worked out in blocks, but it can be judged in them."""
+        shape = self.expected.shape
+        if self.expected.size <= 4 * blocks.BLOCK_ELEMENTS or self.admits:
+            yield self
+            return
+        axis = shape.index(max(shape))
+        start = self.index[axis].start
+        for span in blocks.spans(shape[axis], blocks.BLOCK_ELEMENTS * shape[axis] // self.expected.size):
+            part = (*[slice(None)] * axis, span)
+            index = (*self.index[:axis], slice(start + span.start, start + span.stop), *self.index[axis + 1 :])
+            bound = np.broadcast_to(self.bound, shape)[part] if np.ndim(self.bound) else self.bound
+            yield Piece(self.name, index, self.expected[part], bound)
 
 
-@dataclass
-class _Bounded(_Float64):
-    model: ErrorModel
-
-    def load(self, stored: Array) -> Any:
-        return Tracked.input(stored, self.model)
-
-    def lift(self, result: Any) -> Any:
-        values = Tracked(0.0, self.model).lift(result)
-        return values if values.dtype == np.float64 else values.astype(np.float64)
-
-    def add_rows(self, total: Any, terms: Any, rows: int) -> Any:
-        total = total or RunningSum(self.model, rows)
-        total.add(terms)
-        return total
-
-    def finish(self, total: Any) -> Any:
-        return total.total()
-
-    def measured(self) -> _Float64:
-        return _Bounded(replace(self.model, measured=True))
+def promised(problem: Problem, graph: Graph, precision: Precision | None = None) -> Graph:
+    """With the rounding points that the precision admits, by default the problem's."""
+    formats = {name: problem.slots[name].format for name in graph}
+    return with_points(graph, precision or problem.precision, problem.dtype, formats)
 
 
-@dataclass
-class _InComputeDtype(_Float64):
-    arithmetic: Arithmetic
+class Reference:
+    """Evaluates a graph on the problem's inputs. Without an interpreter, its pieces have the budget of `auto`."""
 
-    def load(self, stored: Array) -> Any:
-        return Rounded.of(self.arithmetic.load(stored), self.arithmetic)
+    def __init__(self, problem: Problem, graph: Graph, interpreter: Values | None = None, stride: int = 1) -> None:
+        self._stride = stride
+        self.shapes = {name: node.shape for name, node in graph.items()}
+        graph = {name: node for name, node in graph.items() if node.size}
+        self._graph = with_tables(graph if interpreter else promised(problem, graph))
+        self._source: Evaluation | Looks
+        if interpreter is None:
+            self._source = Looks(problem.inputs, self._graph, problem.precision)
+        else:
+            self._source = Evaluation(problem.inputs, interpreter)
 
-    def lift(self, result: Any) -> Any:
-        return np.asarray(result, np.float32)
+    @staticmethod
+    def of(problem: Problem, names: Collection[str], *, with_budget: bool, stride: int = 1) -> "Reference":
+        return Reference(
+            problem, {name: graph_of(problem)[name] for name in names}, None if with_budget else Values(), stride
+        )
 
-    def add_rows(self, total: Any, terms: Any, rows: int) -> Any:
-        return self.arithmetic.sum_rows(terms, np.zeros(1, np.float32) if total is None else total)
+    def view(self, name: str, tensor: Array) -> Array:
+        return tensor.reshape(self.shapes[name])
 
+    def place(self, piece: Piece, local: int) -> int:
+        """The flat place in the whole output of a flat place in a piece."""
+        index = np.add(np.unravel_index(local, piece.expected.shape), [span.start for span in piece.index])
+        return int(np.ravel_multi_index(tuple(index), self.shapes[piece.name]))
 
-@dataclass(frozen=True)
-class _Evaluation:
-    problem: Problem
-    formula: Formula
-    kind: _Float64
-    names: Collection[str]
+    def chooses_special(self, name: str) -> bool:
+        """Whether the formula's last step picks an Inf or a NaN on purpose."""
+        node = behind(self._graph[name])
+        constants = [each.detail for each in node.args if each.kind is Kind.CONSTANT]
+        return node.kind is Kind.WHERE and not all(np.isfinite(each).all() for each in constants)
 
-    def block(self, index: Index) -> dict[str, tuple[Index, Any]]:
-        """Each wanted output's part of one block, and its place. A summed output's part is its terms."""
-        op, partition = self.problem.op, self.problem.partition
-        arguments = [self.kind.load(partition.block(t.name, self.problem.inputs[t.name], index)) for t in op.inputs]
-        results = self._named(self._call(arguments))
-        parts: dict[str, tuple[Index, Any]] = {}
-        for tensor in op.outputs:
-            if tensor.name not in self.names:
-                continue
-            if not tensor.tail_of:
-                values = results[tensor.name]
-                parts[tensor.name] = (
-                    index,
-                    values if op.is_builtin else self._checked(tensor.name, index, values),
-                )
-            elif tail := partition.tail(tensor.name, tensor.tail_of, index, results[tensor.tail_of]):
-                parts[tensor.name] = tail
-        return parts
+    def blocks(self) -> list[Block]:
+        return [(plan, each) for plan in plans(list(self._graph.values())) for each in plan.regions()[:: self._stride]]
 
-    def _call(self, arguments: list[Any]) -> Any:
-        op = self.problem.op
-        try:
-            return self.formula(*arguments, **self.problem.partition.attributes)
-        except (Exception, SystemExit) as error:
-            if op.source is None:
-                raise
-            cause = error if isinstance(error, CaseError) else f"the formula raised {type(error).__name__}: {error}"
-            raise CaseError(f"{op.source}{line_in(op.source, error)}: {cause}") from None
+    def names(self, block: Block) -> dict[str, int]:
+        """The outputs that a block gives, each with its place among the plan's targets."""
+        targets = [node for node, _ in block[0].targets]
+        return {name: targets.index(node) for name, node in self._graph.items() if node in targets}
 
-    def _named(self, returned: Any) -> dict[str, Any]:
-        names = [tensor.name for tensor in self.problem.op.outputs if not tensor.tail_of]
-        if isinstance(returned, Mapping) and sorted(returned) == sorted(names):
-            returned = [returned[name] for name in names]
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if len(results) != len(names) or any(each is None or isinstance(each, Mapping) for each in results):
-            raise CaseError(f"the formula of {self.problem.op.name} must return {', '.join(names)}")
-        return {name: self.kind.lift(result) for name, result in zip(names, results, strict=True)}
+    def map(self, visit: Callable[[Block], Result], again: list[Block] | None = None) -> Iterator[Result]:
+        """Call `visit` on threads with every block, or `again` with some that get a second look."""
+        for plan, own in groupby(self.blocks() if again is None else again, key=lambda block: block[0]):
+            self._source.prepare(plan)
+            if again and isinstance(self._source, Looks):
+                self._source.prepare_second(plan)
+            yield from blocks.ordered_map(visit, list(own))
 
-    def _checked(self, name: str, index: Index, values: Any) -> Any:
-        shape = self.problem.partition.view_shape(name)
-        wanted = (index[0].stop - index[0].start, *shape[1:]) if index else shape
-        if not same_elements(values.shape, wanted):
-            found = shape_text(values.shape)
-            raise CaseError(f"the formula gives {name} the shape {found}, but its pattern says {shape_text(wanted)}")
-        return values.reshape(wanted or (1,))
-
-    def pieces(self, visit: Callable[[Piece], Result]) -> Iterator[Result]:
-        summed = [t.name for t in self.problem.op.outputs if t.summed and t.name in self.names]
-        measured = replace(self, kind=self.kind.measured())
-
-        def visit_block(index: Index) -> tuple[list[Result], list[Any]]:
-            parts = self.block(index)
-            again = cache(partial(measured.block, index))
-            results = [
-                visit(Piece(name, place, values, partial(lambda name: again()[name][1], name)))
-                for name, (place, values) in parts.items()
-                if name not in summed
+    def pieces(self, block: Block) -> list[Piece]:
+        plan, region = block
+        results, pieces = self._source.run(plan, region), []
+        for name, place in self.names(block).items():
+            (node, cut), result = plan.targets[place], results[place]
+            spans = [
+                slice(0, size) if loop is None else region[loop] for size, loop in zip(node.shape, cut, strict=True)
             ]
-            return results, [parts[name][1] for name in summed]
+            index = tuple(span for span in spans if isinstance(span, slice))
+            if isinstance(result, Bounded):
+                pieces.append(Piece(name, index, result.value, 0.0 if result.admits else result.error, result.admits))
+            else:
+                pieces.append(Piece(name, index, result))
+        return pieces
 
-        totals: list[Any] = [None] * len(summed)
-        rows = self.problem.partition.view_shape(self.problem.op.inputs[0].name)[:1]
-        for results, terms in blocks.ordered_map(visit_block, self.problem.partition.indices()):
+    def second_look(self, block: Block) -> dict[str, Bound]:
+        """For each output, a bound to allow where it exceeds that of the block's pieces."""
+        assert isinstance(self._source, Looks)
+        bounds = self._source.second(*block)
+        return {name: bounds[place] for name, place in self.names(block).items()}
+
+    def each(self, visit: Callable[[Piece], Result]) -> Iterator[Result]:
+        for results in self.map(lambda block: [visit(piece) for piece in self.pieces(block)]):
             yield from results
-            with np.errstate(all="ignore"):
-                totals = [self.kind.add_rows(total, each, rows[0]) for total, each in zip(totals, terms, strict=True)]
-        sums = cache(lambda: dict(replace(measured, names=summed).pieces(lambda piece: (piece.name, piece.values))))
-        for name, total in zip(summed, totals, strict=True):
-            with np.errstate(all="ignore"):
-                result = visit(Piece(name, (), self.kind.finish(total), partial(lambda name: sums()[name], name)))
-            yield result
 
 
-def visit_expected(
-    problem: Problem,
-    names: Collection[str],
-    visit: Callable[[Piece], Result],
-    *,
-    with_budget: bool,
-    formula: Formula | None = None,
-) -> Iterator[Result]:
-    """Call `visit`, on threads, with each block of the named outputs. With a budget, blocks are Tracked."""
-    model = ErrorModel(problem.precision, problem.dtype, follows_exactness=not problem.op.is_builtin)
-    kind = _Bounded(model) if with_budget else _Float64()
-    return _Evaluation(problem, formula or problem.op.formula, kind, names).pieces(visit)
-
-
-def check_rowwise(problem: Problem) -> None:
-    """Refuse a user's formula that is declared rowwise but whose first row depends on the second."""
-    op, partition = problem.op, problem.partition
-    if op.is_builtin or not partition.views or partition.views[op.inputs[0].name][0] < 2:
-        return
-    evaluation = _Evaluation(problem, op.formula, _Float64(), [tensor.name for tensor in op.outputs])
-    alone, together = (evaluation.block((slice(0, rows),)) for rows in (1, 2))
-    for name, (_, first) in alone.items():
-        scale = np.abs(first).max(where=np.isfinite(first), initial=0)
-        if not np.allclose(together[name][1][:1], first, rtol=1e-6, atol=1e-6 * scale + 1e-12, equal_nan=True):
-            raise CaseError(f"{op.name} has rowwise=True, but a row of {name} depends on the other rows")
-
-
-def check_outputs(problem: Problem) -> None:
-    """Raises CaseError if the formula fails, or does not give what it declares."""
-    if not problem.op.is_builtin:
-        expected(problem, [tensor.name for tensor in problem.op.outputs], rounded=True)
-
-
-def _gather(evaluation: _Evaluation, tensors: dict[str, Array], convert: Callable[[str, Array], Array]) -> None:
-    def write(piece: Piece) -> None:
-        view = np.atleast_1d(evaluation.problem.partition.view(piece.name, tensors[piece.name]))
-        view[piece.index] = convert(piece.name, piece.expected)
-
-    for _ in evaluation.pieces(write):
-        pass
-
-
-def expected(problem: Problem, names: Collection[str], *, rounded: bool = False) -> dict[str, Array]:
-    """Whole outputs in float64, or `rounded` once to nearest and stored in their dtype."""
-    formats = {name: problem.slots[name].format if rounded else FLOAT64 for name in names}
+def _whole(
+    problem: Problem, reference: Reference, formats: dict[str, Format], convert: Callable[[Array, Format], Array]
+) -> dict[str, Array]:
     tensors = {name: np.empty(problem.slots[name].shape, fmt.storage) for name, fmt in formats.items()}
 
-    def convert(name: str, values: Array) -> Array:
-        if rounded and problem.precision.saturates:
-            values = values.clip(-formats[name].largest, formats[name].largest)
-        return store(values, formats[name])
+    def write(piece: Piece) -> None:
+        reference.view(piece.name, tensors[piece.name])[piece.index] = convert(piece.expected, formats[piece.name])
 
-    _gather(_Evaluation(problem, problem.op.formula, _Float64(), names), tensors, convert)
+    list(reference.each(write))
     return tensors
 
 
-def untiled(problem: Problem, arithmetic: Arithmetic, formula: Formula | None = None) -> dict[str, Array]:
-    """Every output of the formula evaluated in the compute dtype, stored in its dtype."""
-    slots = {tensor.name: problem.slots[tensor.name] for tensor in problem.op.outputs}
-    tensors = {name: poisoned(slot.shape, slot.format) for name, slot in slots.items()}
-    evaluation = _Evaluation(problem, formula or problem.op.formula, _InComputeDtype(arithmetic), slots)
-    _gather(evaluation, tensors, lambda name, values: arithmetic.store(values, slots[name].format))
-    return tensors
+def _formats(problem: Problem, names: Collection[str]) -> dict[str, Format]:
+    return {name: problem.slots[name].format for name in names}
+
+
+def expected(problem: Problem, names: Collection[str], *, rounded: bool = False, stride: int = 1) -> dict[str, Array]:
+    """Whole outputs in float64 (integers in int64), or `rounded` once to nearest and stored in their dtype."""
+    formats = _formats(problem, names)
+    if not rounded:
+        formats = {name: INT64 if fmt.is_integer else FLOAT64 for name, fmt in formats.items()}
+
+    def convert(values: Array, fmt: Format) -> Array:
+        saturates = rounded and problem.precision.saturates and fmt.is_float
+        return store(values.clip(-fmt.largest, fmt.largest) if saturates else values, fmt)
+
+    return _whole(problem, Reference.of(problem, names, with_budget=False, stride=stride), formats, convert)
+
+
+def untiled(problem: Problem, precision: Precision, graph: Graph | None = None) -> dict[str, Array]:
+    """Every output of a graph in this precision, as stored. By default the formula, with all that may round."""
+    graph = graph or promised(problem, graph_of(problem), precision)
+    convert = partial(store, truncate=precision.truncates, saturate=precision.saturates)
+    return _whole(problem, Reference(problem, graph, Emulation(precision)), _formats(problem, graph), convert)
 
 
 def derived_inputs(problem: Problem, names: Collection[str]) -> dict[str, Array]:
     """Inputs that a forward pass would have saved: computed from x in float64, then rounded."""
-    partition = problem.partition
-    wanted = [tensor for tensor in problem.op.inputs if tensor.name in names]
-    slots = {tensor.name: problem.slots[tensor.name] for tensor in wanted}
-    tensors = {name: np.empty(slot.shape, slot.format.storage) for name, slot in slots.items()}
+    if not names:
+        return {}
+    reference = Reference(problem, derived_graph(problem, names), Values())
+    return _whole(problem, reference, _formats(problem, names), store)
 
-    def derive(index: Index) -> None:
-        x = partition.block("x", problem.inputs["x"], index)
-        wide = cache(lambda: widen(x, np.float64))
-        for tensor in wanted:
-            fmt, view = slots[tensor.name].format, partition.view(tensor.name, tensors[tensor.name])
-            if tensor.derive_stored is not None:
-                view[index] = tensor.derive_stored(x, fmt, **partition.attributes)
-            elif tensor.derive is not None:
-                view[index] = store(tensor.derive(wide(), **partition.attributes), fmt)
 
-    blocks.for_each(derive, partition.indices() if wanted else [])
-    return tensors
+def check_outputs(problem: Problem) -> None:
+    """Raises CaseError if the formula fails, or does not give what it declares."""
+    if any(node.kind is Kind.CALL for node in graph_of(problem).values()):
+        expected(problem, graph_of(problem), rounded=True)
+
+
+def check_rowwise(problem: Problem) -> None:
+    """Refuse a formula that is declared rowwise but whose first row depends on the second."""
+    op = problem.op
+    if not op.rowwise:
+        return
+    inputs, graph = input_nodes(problem), graph_of(problem)
+    rows = inputs[op.inputs[0].name].shape[0]
+    traced = [node for node in graph.values() if node.kind is not Kind.CALL and node.shape[0] == rows]
+    if rows < 2 or (len(traced) == len(graph) and Plan([(node, cut_of(node, [0])) for node in traced]).is_free):
+        return
+
+    def first_rows(count: int) -> dict[str, Array]:
+        has_rows = {tensor.name for tensor in op.inputs if "..." in tensor.pattern}
+        tensors = {name: problem.inputs[name].reshape(node.shape) for name, node in inputs.items()}
+        with np.errstate(all="ignore"):
+            results = call_eagerly(
+                problem, [exact(each[:count] if name in has_rows else each) for name, each in tensors.items()]
+            )
+        return {name: np.asarray(each, np.float64).reshape(-1) for name, each in results.items()}
+
+    alone, together = first_rows(1), first_rows(2)
+    for name, first in alone.items():
+        scale = np.abs(first).max(where=np.isfinite(first), initial=0)
+        if not np.allclose(together[name][: first.size], first, rtol=1e-6, atol=1e-6 * scale + 1e-12, equal_nan=True):
+            raise CaseError(f"{op.name} has rowwise=True, but a row of {name} depends on the other rows")

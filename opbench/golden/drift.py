@@ -1,16 +1,17 @@
 """How far stored values are from fresh ones, and whether float64 rounding explains it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from opbench.arrays import blocks
-from opbench.arrays.formats import FLOAT64, Array, Format, round_to, ulp, widen
-from opbench.errors import CaseError
-from opbench.formula import reference
-from opbench.formula.operator import Problem, Tensor
+from opbench.arrays.formats import FLOAT64, Array, Format, exact, store, ulp, widen
+from opbench.formula.graph import Kind, Type
+from opbench.formula.operator import Problem
 from opbench.formula.precision import Precision
+from opbench.formula.reference import Piece, Reference
+from opbench.formula.trace import derived_graph, graph_of
+from opbench.formula.values import Values
 
 # Two CPUs may each use their budget, and a maths library may be a few times worse than the budget assumes.
 _BUDGETS = 8
@@ -35,26 +36,16 @@ def measure(name: str, old: Array, new: Array, fmt: Format) -> Change | None:
     """None if two stored tensors of one size hold the same values."""
     count, max_abs, max_ulp = 0, 0.0, 0.0
     for span in blocks.spans(new.size, blocks.BLOCK_ELEMENTS):
-        before, after = (widen(tensor.reshape(-1)[span], np.float64) for tensor in (old, new))
+        before, after = (exact(tensor.reshape(-1)[span]) for tensor in (old, new))
         differs = ~_same(before, after)
         if differs.any():
-            distance = np.nan_to_num(np.abs(before - after)[differs], nan=np.inf, posinf=np.inf)
+            distance = np.nan_to_num(
+                np.abs(np.subtract(before, after, dtype=np.float64))[differs], nan=np.inf, posinf=np.inf
+            )
             count += distance.size
             max_abs = max(max_abs, float(distance.max()))
-            max_ulp = max(max_ulp, float((distance / ulp(after[differs], fmt)).max()))
+            max_ulp = max(max_ulp, float((distance / (ulp(after[differs], fmt) if fmt.is_float else 1)).max()))
     return Change(name, count, new.size, max_abs, max_ulp) if count else None
-
-
-def _deriving(problem: Problem, tensor: Tensor) -> Problem:
-    """The problem whose one output is a derived input."""
-    place = [each.name for each in problem.op.inputs].index("x")
-
-    def formula(*inputs: Any, **attributes: Any) -> Any:
-        assert tensor.derive is not None
-        return tensor.derive(inputs[place], **attributes)
-
-    op = replace(problem.op, formula=formula, outputs=(tensor,), partition=lambda *_: problem.partition)
-    return replace(problem, op=op)
 
 
 def is_rounding_noise(problem: Problem, name: str, old: Array, fmt: Format) -> bool:
@@ -62,25 +53,24 @@ def is_rounding_noise(problem: Problem, name: str, old: Array, fmt: Format) -> b
 
     The allowance is the budget of the formula in float64, so it follows cancellation and is nil elsewhere.
     """
-    derived = next((tensor for tensor in problem.op.inputs if tensor.name == name), None)
-    saturates = derived is None and problem.precision.saturates and fmt != FLOAT64
+    is_derived = name in problem.inputs
+    saturates = not is_derived and problem.precision.saturates and fmt != FLOAT64
     problem = replace(problem, dtype=FLOAT64, precision=Precision(FLOAT64, FLOAT64))
-    problem = problem if derived is None else _deriving(problem, derived)
+    graph = derived_graph(problem, [name]) if is_derived else {name: graph_of(problem)[name]}
+    if fmt.is_integer and graph[name].type is not Type.FLOAT:
+        return False
 
-    def fits(piece: reference.Piece) -> bool:
-        stored = widen(np.atleast_1d(problem.partition.view(name, old))[piece.index], np.float64)
-        values = piece.expected
+    def fits(piece: Piece) -> bool:
+        stored = widen(old.reshape(graph[name].shape)[piece.index], np.float64)
+        values = piece.expected.astype(np.float64)
         size = np.nan_to_num(np.abs(values), posinf=0.0)
         # With no budget, a row's largest value stands in for the terms that may have cancelled.
-        if hasattr(piece.values, "error"):
-            slack = _LAST_BITS * size + np.nan_to_num(_BUDGETS * piece.values.error, posinf=0.0)
+        if piece.bound is None:
+            slack = _LAST_BITS * size.max(axis=-1, keepdims=True)
         else:
-            slack = _LAST_BITS * np.atleast_1d(size).max(axis=-1, keepdims=True)
+            slack = _LAST_BITS * size + np.nan_to_num(_BUDGETS * piece.bound, posinf=0.0)
         limit = fmt.largest if saturates else np.inf
-        low, high = (round_to(np.clip(values + step, -limit, limit), fmt) for step in (-slack, slack))
+        low, high = (widen(store(np.clip(values + step, -limit, limit), fmt), np.float64) for step in (-slack, slack))
         return bool((((low <= stored) & (stored <= high)) | _same(stored, low)).all())
 
-    try:
-        return all(reference.visit_expected(problem, [name], fits, with_budget=True))
-    except CaseError:
-        return all(reference.visit_expected(problem, [name], fits, with_budget=False))
+    return all(Reference(problem, graph, Values() if graph[name].kind is Kind.CALL else None).each(fits))

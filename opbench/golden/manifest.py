@@ -77,12 +77,12 @@ def describe(case: Case) -> dict[str, Any]:
         "op": case.op.name,
         "shape": list(case.shape),
         "dtype": case.dtype.name,
-        **{name: _strict(value) for name, value in case.attributes.items()},
+        **{name: _strict(value) for name, value in case.op.spoken(case.attributes).items()},
         "seed": case.seed,
         **({"sizes": dict(case.sizes)} if case.sizes else {}),
         "inputs": {name: _source(source) | dtypes[name] for name, source in case.inputs.items()},
         "outputs": {name: dtypes[name] for name in case.tolerances},
-        "precision": {"overflow": case.precision.overflow},
+        "precision": {"overflow": case.precision.overflow or "inf"},
     }
 
 

@@ -1,11 +1,15 @@
-"""Operators: one folder each, found by scanning. Modules that start with an underscore serve a family."""
+"""The built-in operators: one folder each, found by scanning. Modules that start with an underscore serve a family."""
 
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
+from opbench.formula.loading import MARK
 from opbench.formula.operator import Operator
+
+ASCEND = ("ascend910b", "ascend310p", "ascend950")
+GPUS = ("a100", "h100", "b200")
 
 
 @cache
@@ -14,9 +18,12 @@ def builtin_names() -> tuple[str, ...]:
 
 
 def builtin(name: str) -> Operator:
-    return import_module(f"{__name__}.{name}.formula").OPERATOR
+    declared: dict[str, Operator] = getattr(import_module(f"{__name__}.{name}.formula"), MARK)
+    return declared[name]
 
 
-def part(op: Operator, name: str) -> ModuleType | None:
-    """An operator's `kernel`, `faults` or `torch` module. A user's operator has none."""
-    return import_module(f"{__name__}.{op.name}.{name}") if op.is_builtin else None
+def kernels_beside(module: str, chips: tuple[str, ...] = ASCEND) -> dict[str, Any]:
+    """The fields of an operator whose folder holds kernel.py and torch.py. The first chip is the default."""
+    folder = module.rpartition(".")[0]
+    name = folder.rpartition(".")[2]
+    return {"tiled_kernel": f"{folder}.kernel:run", "torch_kernel": f"{folder}.torch:{name}", "chips": chips}

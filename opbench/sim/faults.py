@@ -1,111 +1,107 @@
-"""Planting a fault in a simulated run: by wrapping the machine, or by running a wrong formula."""
+"""Planting a fault in a simulated run: by changing the machine or its outputs, or by running a wrong formula."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from opbench import ops
-from opbench.arrays import blocks
-from opbench.arrays.formats import Array, Format, round_to
-from opbench.errors import Declined
+from opbench.arrays.formats import FLOAT32, TENSOR_FORMATS, Array
+from opbench.errors import CaseError, Declined
 from opbench.formula import reference
-from opbench.formula.operator import Operator, Problem
-from opbench.ops.mistakes import Mistake, narrow_formats
-from opbench.sim.arithmetic import Arithmetic
+from opbench.formula.faults import Fault
+from opbench.formula.graph import ADDS_UP, Kind, Node, ordered
+from opbench.formula.mutations import mutations
+from opbench.formula.mutations.sites import Mutation, Sites, narrow_formats
+from opbench.formula.mutations.sums import first_terms
+from opbench.formula.operator import Operator, Problem, ShapeError, Slot, axis_parts
+from opbench.formula.points import without_points
+from opbench.formula.precision import Precision, Rounding
+from opbench.formula.trace import graph_of
 from opbench.sim.simulator import Simulation, check_supported, simulate
 from opbench.sim.tiling import Machine
 
-FAULTS = {
-    "narrow-accumulator": "a running sum is kept in 16 bits",
-    "narrow-carry": "the carry between tiles is rounded to 16 bits",
-    "narrow-squares": "squares are held in 16 bits",
-    "one-pass-variance": "the variance is E[x^2] - E[x]^2",
-    "unbiased-variance": "the variance is divided by N - 1",
-    "padding-counted": "padding enters a row's statistics",
-    "tail-dropped": "the last partial tile is skipped",
-    "eps-dropped": "epsilon is missing or underflows",
-    "eps-outside-root": "epsilon is added after the square root",
-    "exp-overflow": "an exponential overflows for want of a guard",
-    "carry-lost": "a scan loses its carry at tile edges",
-    "exclusive-scan": "a scan is shifted by one element",
-    "wrong-gelu": "erf is used for tanh, or the reverse",
-    "halves-swapped": "the gate and the value are exchanged",
-    "outputs-swapped": "two outputs are exchanged",
-    "term-missing": "a term of the gradient is left out",
-    "truncating-cast": "the final cast rounds toward zero",
-    "zeros": "nothing is written",
-}
+FAULTS = tuple(fault.value for fault in Fault)
 # The tile of the planted faults. Powers of two hide a dropped tail, as they do in real kernels.
 _TILE_ROWS, _TILE_COLUMNS = 4, 32
-_CARRY_ROWS = 16
 
 
-def mistakes(problem: Problem) -> Iterator[Mistake]:
-    module = ops.part(problem.op, "faults")
-    return iter(()) if module is None else module.mistakes(problem)
+def _plantable(problem: Problem) -> dict[Fault, Mutation]:
+    found = [each for each in mutations(problem, graph_of(problem)) if each.is_plantable]
+    return {each.fault: each for each in reversed(found)}
 
 
-def applicable(op: Operator) -> list[str]:
-    """The faults that can be planted in this operator."""
-    module = ops.part(op, "faults")
-    names = {"tail-dropped", "truncating-cast", "zeros", *(module.FAULTS if module else ())}
-    return [name for name in FAULTS if name in names]
+def applicable(problem: Problem) -> list[Fault]:
+    """The faults that can be planted in this operator, with these attributes and dtypes."""
+    found = {Fault.TAIL_DROPPED, Fault.TRUNCATING_CAST, Fault.ZEROS, *_plantable(problem)}
+    return [fault for fault in Fault if fault in found]
+
+
+def of_operator(op: Operator) -> list[Fault]:
+    """The faults of a small float32 case with the default attributes."""
+    attributes, words = {each.name: each.default for each in op.attributes}, op.inputs[0].pattern.split()
+    sizes = {name: 12 for name in op.size_names if name not in op.size_defaults}
+    shape = tuple(12 * factor // divisor if name else factor for factor, name, divisor in map(axis_parts, words))
+    try:
+        shapes = op.shapes(op, shape, attributes, sizes)
+        slots = {each.name: Slot(shapes[each.name], TENSOR_FORMATS[each.dtype or "float32"]) for each in op.tensors}
+        return applicable(Problem(op, attributes, FLOAT32, Precision(), slots))
+    except (ShapeError, CaseError):
+        return [Fault.TAIL_DROPPED, Fault.TRUNCATING_CAST, Fault.ZEROS]
 
 
 def simulate_fault(name: str, problem: Problem, machine: Machine) -> Simulation:
-    if name not in applicable(problem.op):
-        raise Declined(f"the fault {name} does not apply to {problem.op.name}")
+    fault = Fault(name)
     check_supported(problem, machine)
-    mistake = next((each for each in mistakes(problem) if each.name == name), None)
-    if mistake is not None:
-        outputs = reference.untiled(problem, machine.arithmetic, mistake.formula)
-        return Simulation(outputs, f"untiled, with the fault {name}: {mistake.description}")
-    simulation = _WRAPPERS[name](problem, machine)
-    return replace(simulation, plan=f"{simulation.plan}, with the fault {name}")
+    mutation = next(
+        (each for each in mutations(problem, graph_of(problem)) if each.fault is fault and each.is_plantable), None
+    )
+    # A tiled kernel keeps its own order of adding.
+    is_in_kernel = fault is Fault.NARROW_ACCUMULATOR and bool(problem.op.tiled_kernel)
+    if mutation is not None and not is_in_kernel:
+        number = mutation.numbers[0]
+        outputs = reference.untiled(problem, machine.arithmetic.precision, without_points(mutation.build(number)))
+        return Simulation(outputs, f"untiled, with the fault {fault}: {mutation.described(number).rstrip(',')}")
+    if fault not in _AROUND_THE_KERNEL or (fault is Fault.NARROW_ACCUMULATOR and mutation is None):
+        raise Declined(f"the fault {fault} does not apply to {problem.op.name}")
+    simulation = _AROUND_THE_KERNEL[fault](problem, machine)
+    return replace(simulation, plan=f"{simulation.plan}, with the fault {fault}")
 
 
-def _with_precision(machine: Machine, **changes: Format | str) -> Machine:
-    precision = replace(machine.arithmetic.precision, **changes)  # type: ignore[arg-type]
-    return replace(machine, arithmetic=replace(machine.arithmetic, precision=precision))
+def _with_precision(problem: Problem, machine: Machine, **changes: Any) -> Simulation:
+    precision = replace(machine.arithmetic.precision, **changes)
+    return simulate(problem, replace(machine, arithmetic=replace(machine.arithmetic, precision=precision)))
 
 
-@dataclass(frozen=True)
-class _NarrowCarry(Arithmetic):
-    carry_format: Format
-
-    def sum_rows(self, terms: Array, carry: Array) -> Array:
-        for rows in blocks.spans(len(terms), _CARRY_ROWS):
-            carry = super().sum_rows(terms[rows], round_to(carry, self.carry_format))
-        return carry
-
-
-def _narrow_carry(problem: Problem, machine: Machine) -> Simulation:
-    sound = machine.arithmetic
-    narrow = _NarrowCarry(sound.precision, sound.dtype, narrow_formats(problem)[0])
-    return simulate(problem, replace(machine, arithmetic=narrow))
-
-
-def _without_tails(tensor: Array, has_columns: bool = True) -> Array:
+def _without_tails(tensor: Array) -> Array:
     matrix = np.atleast_1d(tensor).copy()
-    matrix = matrix.reshape(-1, matrix.shape[-1])
+    matrix = matrix.reshape(-1, matrix.shape[-1]) if matrix.size else matrix.reshape(0, 0)
     rows, columns = matrix.shape
     if rows > _TILE_ROWS:
         matrix[rows - rows % _TILE_ROWS :] = 0
-    if has_columns and columns > _TILE_COLUMNS:
+    if columns > _TILE_COLUMNS:
         matrix[:, columns - columns % _TILE_COLUMNS :] = 0
     return matrix.reshape(tensor.shape)
 
 
+def _whole_tiles(node: Node, number: None) -> Any:
+    tile = _TILE_COLUMNS if node.kind is Kind.MATMUL or node.axis == len(node.shape) - 1 else _TILE_ROWS
+    return first_terms(node, node.length - node.length % tile if node.length > tile else node.length)
+
+
 def _tail_dropped(problem: Problem, machine: Machine) -> Simulation:
-    # A user's formula may reduce any axis, so the tails of its input go too.
-    is_users = not problem.op.is_builtin
-    if is_users or any(tensor.summed for tensor in problem.op.outputs):
-        first = problem.op.inputs[0].name
-        skipped = _without_tails(problem.inputs[first], has_columns=is_users)
-        problem = replace(problem, inputs={**problem.inputs, first: skipped})
-    sound = simulate(problem, machine)
-    return replace(sound, outputs={name: _without_tails(tensor) for name, tensor in sound.outputs.items()})
+    """The tails are never stored. An output that sums an axis away misses that axis's tail too."""
+    sound, graph = simulate(problem, machine), graph_of(problem)
+    outputs, largest = dict(sound.outputs), max(tensor.size for tensor in problem.inputs.values())
+    for tensor in problem.op.outputs:
+        node = graph[tensor.name]
+        sums = [
+            each for each in ordered([node]) if each.kind in ADDS_UP - {Kind.SCATTER_ADD} and each.size == node.size
+        ]
+        if sums and node.size < largest and not tensor.optional:
+            shortened = Sites(problem, {tensor.name: node}).changed(dict.fromkeys(sums, _whole_tiles))
+            outputs |= reference.untiled(problem, machine.arithmetic.precision, without_points(shortened))
+    return replace(sound, outputs={name: _without_tails(tensor) for name, tensor in outputs.items()})
 
 
 def _zeros(problem: Problem, machine: Machine) -> Simulation:
@@ -113,12 +109,11 @@ def _zeros(problem: Problem, machine: Machine) -> Simulation:
     return replace(sound, outputs={name: np.zeros_like(tensor) for name, tensor in sound.outputs.items()})
 
 
-_WRAPPERS: dict[str, Callable[[Problem, Machine], Simulation]] = {
-    "narrow-accumulator": lambda problem, machine: simulate(
-        problem, _with_precision(machine, accumulate=narrow_formats(problem)[0])
+_AROUND_THE_KERNEL: dict[Fault, Callable[[Problem, Machine], Simulation]] = {
+    Fault.NARROW_ACCUMULATOR: lambda problem, machine: _with_precision(
+        problem, machine, accumulate=narrow_formats(problem.dtype)[0]
     ),
-    "truncating-cast": lambda problem, machine: simulate(problem, _with_precision(machine, rounding="truncate")),
-    "narrow-carry": _narrow_carry,
-    "tail-dropped": _tail_dropped,
-    "zeros": _zeros,
+    Fault.TRUNCATING_CAST: lambda problem, machine: _with_precision(problem, machine, rounding=Rounding.TRUNCATE),
+    Fault.TAIL_DROPPED: _tail_dropped,
+    Fault.ZEROS: _zeros,
 }

@@ -49,7 +49,7 @@ def simulate(problem: Problem, machine: Machine) -> Simulation:
     # An empty tensor has no tiles.
     if not op.tiled_kernel or not all(slot.bytes for slot in problem.slots.values()):
         plan = f"untiled: the formula evaluated in {machine.arithmetic.precision.compute.name}"
-        return Simulation(reference.untiled(problem, machine.arithmetic), plan)
+        return Simulation(reference.untiled(problem, machine.arithmetic.precision), plan)
     reused = op.reused_inputs if machine.settings.reuse_source else ()
     inputs = {name: tensor.copy() if name in reused else tensor for name, tensor in problem.inputs.items()}
     outputs = {tensor.name: _unwritten(problem.slots[tensor.name]) for tensor in op.outputs}

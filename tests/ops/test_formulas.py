@@ -7,7 +7,7 @@ import pytest
 
 from opbench.arrays import blocks
 from opbench.cases.inputs import make_problem
-from opbench.formula import maths, reference
+from opbench.formula import functions, reference
 from opbench.sim.simulator import simulate
 from tests.support import as_float64, one_case
 
@@ -113,7 +113,7 @@ def test_rmsnorm(torch):
 
 def test_erf_equals_the_c_librarys():
     points = np.concatenate([np.random.default_rng(0).normal(0, 3, 5000), [0, 1e-200, np.inf, -np.inf, np.nan]])
-    np.testing.assert_allclose(maths.erf(points), [math.erf(each) for each in points], rtol=1e-15)
+    np.testing.assert_allclose(functions.erf(points), [math.erf(each) for each in points], rtol=1e-15)
 
 
 def both_results(op, shape, dtype, inputs, **keys):

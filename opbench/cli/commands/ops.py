@@ -23,6 +23,6 @@ def command(name: str | None, op_files: tuple[Path, ...]) -> None:
     if name is None:
         print_operators(make_console(streams.stdout()), [*map(ops.builtin, ops.builtin_names()), *user_ops.values()])
     elif op := find_operator(name, user_ops):
-        print_operator(make_console(streams.stdout()), op, faults.applicable(op))
+        print_operator(make_console(streams.stdout()), op, faults.of_operator(op))
     else:
         raise OpbenchError(unknown_operator(name, user_ops))

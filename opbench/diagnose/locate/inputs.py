@@ -1,54 +1,70 @@
 """Which input values go with an element of an output."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from opbench.arrays.formats import Array, Shape
+from opbench.arrays.formats import Array
+from opbench.formula.axes import Plan, cut_of
+from opbench.formula.evaluation import Evaluation
+from opbench.formula.graph import ELEMENTWISE, MOVES, REDUCTIONS, Kind, Node, Type, ordered
 from opbench.formula.operator import Problem
+from opbench.formula.trace import graph_of
+from opbench.formula.values import Values
 
-
-def view_shape(problem: Problem, name: str) -> Shape:
-    return problem.partition.view_shape(name) or (1,)
+_IN_PLACE = ELEMENTWISE | {Kind.SCAN, Kind.CONCATENATE, Kind.CALL}
 
 
 def view_index(problem: Problem, name: str, index: tuple[int, ...]) -> tuple[int, ...]:
-    """An element's index in the partition's view of its tensor."""
-    partition = problem.partition
-    place = int(np.ravel_multi_index(index, partition.shapes[name])) if index else 0
-    if partition.swapped and name in partition.views:
-        outer, inner, length = partition.views[name]
-        first, step, strip = np.unravel_index(place, (outer, length, inner))
-        return int(first), int(strip), int(step)
-    return tuple(map(int, np.unravel_index(place, view_shape(problem, name))))
+    """An element's index in the shape of its output's node."""
+    place = int(np.ravel_multi_index(index, problem.slots[name].shape)) if index else 0
+    return tuple(map(int, np.unravel_index(place, graph_of(problem)[name].shape)))
+
+
+def _in_step(node: Node) -> list[Node]:
+    """The nodes where steps that keep each element in its place end."""
+    ends = [each for each in ordered([node]) if each.kind not in _IN_PLACE]
+    return [each for each in ordered([node], ends) if each.kind not in _IN_PLACE]
+
+
+def _stored(problem: Problem, node: Node) -> Iterator[tuple[str, Array]]:
+    """The views of inputs that hold one value for each element of a node, by their labels."""
+    for each in _in_step(node):
+        source, label = each, ""
+        while source.kind in MOVES:
+            if source.kind is Kind.SLICE:
+                is_half = 2 * source.size == source.args[0].size
+                label = (
+                    f" ({'second' if source.detail.start else 'first'} half)"
+                    if is_half
+                    else f" (from {source.detail.start or 0})"
+                )
+            source = source.args[0]
+        fits = len(each.shape) <= len(node.shape) and all(
+            a in (1, b) for a, b in zip(each.shape[::-1], node.shape[::-1], strict=False)
+        )
+        if each.type is Type.STORED and source.kind is Kind.INPUT and fits:
+            (view,) = Evaluation(problem.inputs, Values()).run(Plan([(each, cut_of(each, []))]), ())
+            yield source.detail[0] + label, np.broadcast_to(view, node.shape)
+
+
+def _in_order(problem: Problem, found: dict[str, Array]) -> dict[str, Array]:
+    names = list(problem.inputs)
+    return dict(sorted(found.items(), key=lambda item: (names.index(item[0].split()[0]), item[0])))
 
 
 def aligned_inputs(problem: Problem, name: str) -> dict[str, Array]:
-    """Stored inputs that hold one value for each element of an output, broadcast to its view. None is copied."""
-    partition, shape = problem.partition, view_shape(problem, name)
-    output = next(tensor for tensor in problem.op.outputs if tensor.name == name)
-    axes = output.pattern.split()
-    aligned: dict[str, Array] = {}
-    for tensor in () if output.tail_of else problem.op.inputs:
-        view, own = np.atleast_1d(partition.view(tensor.name, problem.inputs[tensor.name])), tensor.pattern.split()
-        if partition.inner_axis == 2 and tensor.name in partition.views:
-            # Elementwise in the first and last axes, with a tensor's halves between them.
-            halves = [""] if view.shape[1] == 1 else [" (first half)", " (second half)"]
-            aligned |= {tensor.name + half: view[:, at : at + 1] for at, half in enumerate(halves)}
-        elif len(own) <= len(axes) and all(a in (b, "1") for a, b in zip(own[::-1], axes[::-1], strict=False)):
-            aligned[tensor.name] = view
-    return {label: np.broadcast_to(view, shape) for label, view in aligned.items() if _broadcasts(view.shape, shape)}
-
-
-def _broadcasts(small: Shape, large: Shape) -> bool:
-    return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False))
+    """Stored inputs that hold one value for each element of an output, broadcast to its node's shape."""
+    return _in_order(problem, dict(_stored(problem, graph_of(problem)[name])))
 
 
 def reduced_inputs(problem: Problem, name: str, index: tuple[int, ...]) -> dict[str, Array]:
     """The stored rows or columns of inputs that one element of a reduced output draws on."""
-    output = next(tensor for tensor in problem.op.outputs if tensor.name == name)
-    whole = {tensor.name: problem.inputs[tensor.name] for tensor in problem.op.inputs if "..." in tensor.pattern}
-    if output.summed:
-        columns = problem.slots[name].shape
-        return {f"column of {key}": each[..., index[0]] for key, each in whole.items() if each.shape[-1:] == columns}
-    if output.pattern == "...":
-        return {f"row of {key}": each[index] for key, each in whole.items() if each.ndim > len(index)}
-    return {}
+    node, at = graph_of(problem)[name], view_index(problem, name, index)
+    lines = {}
+    for reduction in (each for each in _in_step(node) if each.kind in REDUCTIONS and each.shape == node.shape):
+        line = (*at[: reduction.axis], slice(None), *at[reduction.axis + 1 :])
+        noun = "row" if reduction.axis == len(at) - 1 else "column"
+        for label, view in _in_order(problem, dict(_stored(problem, reduction.args[0]))).items():
+            lines[f"{noun} of {label}"] = view[line]
+    return {label: each for label, each in lines.items() if each.size}

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from opbench.arrays.formats import Array, ulp, widen
-from opbench.diagnose.locate.inputs import aligned_inputs, view_index, view_shape
-from opbench.formula import reference
+from opbench.diagnose.locate.inputs import aligned_inputs
+from opbench.formula.axes import independent_axes
 from opbench.formula.operator import Problem
-from opbench.formula.partition import Index
+from opbench.formula.reference import Piece
+from opbench.formula.trace import graph_of
 from opbench.judge.results import MAP_LEGEND, ULP_EDGES, OutputResult
 from opbench.judge.rules import Tolerance
 from opbench.judge.sample import Sample
@@ -53,11 +54,11 @@ class Survey:
     """A *line* runs along the axis that the operator works on: the last one, unless an attribute names another."""
 
     def __init__(self, problem: Problem, output: OutputResult) -> None:
-        name, partition = output.name, problem.partition
-        shape, view = problem.slots[name].shape or (1,), view_shape(problem, name)
+        name = output.name
+        shape, view = problem.slots[name].shape or (1,), graph_of(problem)[name].shape
         self.name, self.format = name, problem.slots[name].format
         self.levels = np.zeros(shape, np.uint8)
-        self._levels_view = partition.view(name, self.levels)
+        self._levels_view = self.levels.reshape(view)
         self.level_counts = np.zeros(len(MAP_LEGEND), np.int64)
         # The ULP histograms of the passing elements and of the mismatches.
         self.histogram = np.zeros((2, _BINS), np.int64)
@@ -67,17 +68,23 @@ class Survey:
         # Over the mismatches, each input's largest -value, value, -magnitude and magnitude.
         self.extremes = {label: np.full(4, -np.inf) for label in self.inputs}
 
-        self.line_axis = len(shape) - 1
-        if partition.swapped and name in partition.views:
-            self.line_axis = max(a for a in range(len(shape)) if (math.prod(shape[:a]), shape[a]) == view[::2])
-        length = shape[self.line_axis]
-        worst = [view_index(problem, name, at) for at in (output.worst_index, *(each.index for each in output.worst))]
-        worst_lines, worst_steps = np.divmod([np.ravel_multi_index(at, view) for at in worst], length)
+        is_free = independent_axes(graph_of(problem)[name])
+        worked_on = [axis for axis, size in enumerate(view) if size > 1 and not is_free.get(axis)]
+        self.line_axis = worked_on[-1] if worked_on and view == shape else len(shape) - 1
+        length, stride = shape[self.line_axis], math.prod(shape[self.line_axis + 1 :])
+        worst = [
+            np.ravel_multi_index(at or (0,), shape)
+            for at in (output.worst_index, *(each.index for each in output.worst))
+        ]
+        outer, worst_steps, inner = np.unravel_index(worst, (self.levels.size // (length * stride), length, stride))
+        worst_lines = outer * stride + inner
         steps = np.union1d(evenly(length, _SAMPLE_WIDTH), worst_steps)
         lines = np.union1d(evenly(self.levels.size // length, _SAMPLE_ELEMENTS // len(steps)), worst_lines)
         # The sample is [lines, steps], and holds the worst elements.
         self.worst_sampled = int(lines.searchsorted(worst_lines[0])), int(steps.searchsorted(worst_steps[0]))
-        self._places = np.unravel_index((lines[:, None] * length + steps).reshape(-1), view)
+        self._places = np.unravel_index(
+            (((lines // stride)[:, None] * length + steps) * stride + (lines % stride)[:, None]).reshape(-1), view
+        )
         self.actual, self.expected, self.allowed = np.zeros((3, len(lines), len(steps)))
 
     @property
@@ -93,14 +100,18 @@ class Survey:
     def sampled_failures(self) -> Array:
         return self._levels_view[self._places].reshape(self.actual.shape) >= FAILS
 
+    def spacing(self, values: Array) -> Array:
+        """One ULP at these values, which for an integer is 1."""
+        return ulp(values, self.format) if self.format.is_float else np.ones(values.shape)
+
     def sampled_input(self, label: str) -> Array:
         return widen(self.inputs[label][self._places], np.float64).reshape(self.actual.shape)
 
-    def visit(self, index: Index, sample: Sample, marks: Marks) -> _BlockTotals:
+    def visit(self, index: tuple[slice, ...], sample: Sample, marks: Marks) -> _BlockTotals:
         """Safe on threads: blocks write to different places."""
         levels = _bin_of(marks.share, _SHARE_EDGES)
         failed = levels >= FAILS
-        bins = _bin_of(sample.difference / ulp(sample.magnitude, self.format), ULP_EDGES)
+        bins = _bin_of(sample.difference / self.spacing(sample.magnitude), ULP_EDGES)
         if sample.special is not None:
             bins[np.isinf(sample.difference)] = _BINS - 1
             levels[failed & np.isinf(sample.actual)] = INF
@@ -110,7 +121,7 @@ class Survey:
             levels[failed & (sample.actual == 0)] = ZERO
             too_small = int(np.count_nonzero(failed & (levels < ZERO) & (np.abs(sample.actual) < sample.magnitude)))
             for label, tensor in self.inputs.items():
-                values = widen(tensor[index][failed])
+                values = widen(tensor[index][failed], np.float64)
                 sizes = np.abs(values)
                 extremes[label] = np.array([-values.min(), values.max(), -sizes.min(), sizes.max()])
         self._levels_view[index] = levels
@@ -120,10 +131,10 @@ class Survey:
         histogram = np.stack([both[:FAILS].sum(axis=0), both[FAILS:].sum(axis=0)])
         return _BlockTotals(both.sum(axis=1), histogram, too_small, extremes)
 
-    def _keep_sample(self, index: Index, sample: Sample, marks: Marks) -> None:
+    def _keep_sample(self, index: tuple[slice, ...], sample: Sample, marks: Marks) -> None:
         shape = sample.actual.shape
-        starts = [span.start for span in index] + [0] * (len(shape) - len(index))
-        chosen = np.arange(*self._places[0].searchsorted([starts[0], starts[0] + shape[0]]))
+        starts = [span.start for span in index]
+        chosen = np.flatnonzero((starts[0] <= self._places[0]) & (self._places[0] < starts[0] + shape[0]))
         for places, start, size in zip(self._places[1:], starts[1:], shape[1:], strict=True):
             chosen = chosen[(start <= places[chosen]) & (places[chosen] < start + size)]
         local = tuple(places[chosen] - start for places, start in zip(self._places, starts, strict=True))
@@ -142,12 +153,12 @@ class Survey:
 def survey_outputs(
     problem: Problem, actual: Mapping[str, Array], tolerances: Mapping[str, Tolerance], outputs: Sequence[OutputResult]
 ) -> dict[str, Survey]:
-    surveys = {output.name: Survey(problem, output) for output in outputs}
+    surveys = {output.name: Survey(problem, output) for output in outputs if output.size}
     comparison = Comparison(problem, {name: actual[name] for name in surveys}, tolerances)
 
-    def visit(piece: reference.Piece) -> tuple[str, _BlockTotals]:
-        return piece.name, surveys[piece.name].visit(piece.index, *comparison.marked(piece))
+    def visit(piece: Piece, sample: Sample, marks: Marks) -> tuple[str, _BlockTotals]:
+        return piece.name, surveys[piece.name].visit(piece.index, sample, marks)
 
-    for name, totals in reference.visit_expected(problem, surveys, visit, with_budget=comparison.needs_budget):
+    for name, totals in comparison.visit(visit):
         surveys[name].add(totals)
     return surveys

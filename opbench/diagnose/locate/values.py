@@ -5,7 +5,7 @@ from itertools import pairwise, permutations
 
 import numpy as np
 
-from opbench.arrays.formats import Array, ulp
+from opbench.arrays.formats import Array
 from opbench.diagnose.locate.regions import CHANCE
 from opbench.diagnose.locate.survey import FAILS, Survey, evenly
 
@@ -42,7 +42,7 @@ def _values_hit(survey: Survey, label: str) -> int:
 def bias(survey: Survey) -> str:
     count = survey.ordinary_mismatches
     most = max(survey.too_small, count - survey.too_small)
-    excess = (np.abs(survey.actual) - np.abs(survey.expected)) / ulp(survey.expected, survey.format)
+    excess = (np.abs(survey.actual) - np.abs(survey.expected)) / survey.spacing(survey.expected)
     excess = excess[np.isfinite(excess)]
     if count < 20 or most < 0.95 * count or not excess.size:
         return ""
@@ -103,7 +103,7 @@ def line_fit(survey: Survey) -> str:
     if failures[lines].sum() < max(6, 2 * len(lines)):
         return ""
     errors = errors[lines]
-    noise = 1.5 * np.maximum(survey.allowed[lines], ulp(survey.actual[lines], survey.format, 0.5))
+    noise = 1.5 * np.maximum(survey.allowed[lines], survey.spacing(survey.actual[lines]) / 2)
     # A law must remove two thirds of the error, and do clearly better than any simpler one.
     sentence, to_beat = "", np.square(errors / noise).sum() / 9
     for law, terms in _laws(survey, lines):

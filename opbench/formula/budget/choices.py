@@ -1,87 +1,142 @@
-"""Bounds for operations that choose among their operands: max, min, clip, comparisons and where."""
+"""Bounds for steps that choose: maxima, comparisons, roundings to a grid, sorting and computed indices."""
 
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from opbench.formula.budget.tracked import Tracked, plus, rule
+from opbench.arrays.formats import Array, round_to
+from opbench.formula.budget.bounded import Bounded, Model, plus
+from opbench.formula.graph import Kind, Node
+from opbench.formula.values import RULES, gathered, on_grid
+
+_UPWARD = (Kind.MAXIMUM, Kind.MAX, Kind.SCAN_MAX)
+_CORRECTLY_ROUNDED = (Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.NEGATIVE, Kind.ABSOLUTE, Kind.MAXIMUM, Kind.MINIMUM)
 
 
-def _extreme(host: Tracked, choose: Any, sign: int, operands: tuple[Tracked, ...], **options: Any) -> Tracked:
-    value = choose(*(each.value for each in operands), **options)
+def extreme(model: Model, node: Node, value: Array, *operands: Bounded) -> Bounded:
+    """A maximum, a minimum or a sort moves as far as it would if all its operands erred the same way."""
     if all(each.is_exact for each in operands):
-        return Tracked(value, host.model)
-    reach = choose(*(each.value + sign * each.error for each in operands), **options)
-    return Tracked(value, host.model, absolute=np.where(np.isfinite(value), np.abs(reach - value), 0.0))
+        return Bounded(value)
+    sides = [np.add] if node.kind in _UPWARD else [np.add, np.subtract] if node.kind is Kind.SORT else [np.subtract]
+    ends = [RULES[node.kind](node, *(side(each.value, each.error) for each in operands)) for side in sides]
+    distance = reduce(np.maximum, (np.abs(end - value) for end in ends))
+    return Bounded(value, absolute=np.where(np.isfinite(value), distance, 0.0))
 
 
-@rule("maximum")
-def maximum(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-    return _extreme(host, np.maximum, 1, (a, b))
+def _uncertain(value: Array, where: Any, by: Any = 1.0) -> Bounded:
+    return Bounded(value, absolute=np.where(where, by, 0.0) if np.any(where) else 0.0)
 
 
-@rule("minimum")
-def minimum(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-    return _extreme(host, np.minimum, -1, (a, b))
+def compare(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
+    slack = plus(a.decisive_error, b.decisive_error)
+    return _uncertain(value, (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= slack) & (slack > 0))
 
 
-@rule("max", "amax")
-def largest(host: Tracked, a: Tracked, axis: Any = None, *, keepdims: bool = False) -> Tracked:
-    return _extreme(host, np.max, 1, (a,), axis=axis, keepdims=keepdims)
+def sign(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    return _uncertain(value, (a.magnitude <= a.decisive_error) & (a.decisive_error > 0), 2.0)
 
 
-@rule("min", "amin")
-def smallest(host: Tracked, a: Tracked, axis: Any = None, *, keepdims: bool = False) -> Tracked:
-    return _extreme(host, np.min, -1, (a,), axis=axis, keepdims=keepdims)
+def discrete(model: Model, node: Node, value: Array, *operands: Bounded) -> Bounded:
+    if node.detail is np.signbit:
+        return Bounded(value, absolute=sign(model, node, value, operands[0]).error / 2)
+    if operands[0].value.dtype.kind == "f":
+        return Bounded(value)
+    return _uncertain(value, plus(*(each.error for each in operands)) > 0, 1.0 if value.dtype == bool else np.inf)
 
 
-@rule("clip")
-def clip(host: Tracked, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tracked:
-    result = host.lift(a)
-    low, high = (None if each is None else host.lift(each) for each in (_given(a_min, min), _given(a_max, max)))
-    if low is not None and high is not None and result.is_exact and low.is_exact and high.is_exact:
-        return Tracked(result.value.clip(low.value, high.value), host.model)
-    result = result if low is None else maximum(host, result, low)
-    return result if high is None else minimum(host, result, high)
-
-
-def _given(first: Any, second: Any) -> Any:
-    return second if first is None else first
-
-
-# A condition is a boolean value whose bound is 1 wherever a sound kernel could decide otherwise.
-def _comparison(ufunc: np.ufunc) -> None:
-    @rule(ufunc.__name__)
-    def compare(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-        slack = plus(a.doubt, b.doubt)
-        doubtful = (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= slack) & (slack > 0)
-        return Tracked(ufunc(a.value, b.value), host.model, absolute=doubtful * 1.0 if doubtful.any() else 0.0)
-
-
-def _connective(ufunc: np.ufunc, *names: str) -> None:
-    @rule(ufunc.__name__, *names)
-    def connect(host: Tracked, *operands: Tracked) -> Tracked:
-        doubt = plus(*(each.error for each in operands))
-        return Tracked(ufunc(*(each.value for each in operands)), host.model, absolute=np.minimum(doubt, 1.0))
-
-
-for _ufunc in (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal):
-    _comparison(_ufunc)
-_connective(np.logical_and, "bitwise_and")
-_connective(np.logical_or, "bitwise_or")
-_connective(np.logical_not, "invert")
-
-
-@rule("sign")
-def sign(host: Tracked, a: Tracked) -> Tracked:
-    return Tracked(np.sign(a.value), host.model, absolute=2.0 * ((a.magnitude <= a.doubt) & (a.doubt > 0)))
-
-
-@rule("where")
-def where(host: Tracked, condition: Any, if_true: Any, if_false: Any) -> Tracked:
-    test, a, b = host.lift(condition), host.lift(if_true), host.lift(if_false)
-    error: Any = np.where(test.value, a.error, b.error)
+def where(model: Model, node: Node, value: Array, test: Bounded, a: Bounded, b: Bounded) -> Bounded:
+    if test.is_exact and a.is_exact and b.is_exact:
+        return Bounded(value)
+    error = np.where(test.value, a.error, b.error)
     if not test.is_exact:
         either = np.abs(np.subtract(a.value, b.value, dtype=np.float64)) + np.maximum(a.error, b.error)
         error = np.where(test.error > 0, either, error)
-    return Tracked(np.where(test.value, a.value, b.value), host.model, absolute=error)
+    return Bounded(value, absolute=error)
+
+
+def on_a_grid(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    """Where the bound straddles a tie, either neighbour is right."""
+    error = a.decisive_error
+    if a.is_exact:
+        return Bounded(value)
+    low, high = on_grid(a.value - error, node.detail), on_grid(a.value + error, node.detail)
+    return _uncertain(value, low != high, np.maximum(high - value, value - low))
+
+
+def ranks(model: Model, node: Node, value: Array, keys: Bounded) -> Bounded:
+    """An index is as right as any other whose key ties with its own within their bounds."""
+    axis, error = node.axis, np.broadcast_to(keys.decisive_error, keys.value.shape)
+
+    def at(indices: Array) -> tuple[Array, Array]:
+        return np.take_along_axis(keys.value, indices, axis), np.take_along_axis(error, indices, axis)
+
+    def ties(first: tuple[Array, Array], second: tuple[Array, Array]) -> Any:
+        return (first[0] == second[0]) | (np.abs(np.subtract(first[0], second[0], dtype=float)) <= first[1] + second[1])
+
+    def admits(indices: Array) -> Array:
+        order = np.argsort(indices, axis)
+        repeats = np.zeros(indices.shape, bool)
+        np.put_along_axis(
+            repeats, order, np.diff(np.take_along_axis(indices, order, axis), axis=axis, prepend=-1) == 0, axis
+        )
+        inside = (indices >= 0) & (indices < node.length)
+        return np.asarray(inside & ~repeats & ties(at(np.where(inside, indices, 0)), own))
+
+    own = at(value)
+    if node.kind is Kind.ARGMAX:
+        has_rival = ties((keys.value, error), own).sum(axis, keepdims=True) > 1
+    else:
+        steps = np.arange(node.length)
+        before, after = (ties(own, at(value.take(np.roll(steps, shift), axis))) for shift in (1, -1))
+        has_rival = (before | after) & (node.length > 1)
+    result = _uncertain(value, has_rival, float(node.length))
+    result.admits = admits
+    return result
+
+
+def gather(model: Model, node: Node, value: Array, source: Bounded, indices: Bounded) -> Bounded:
+    result = source.moved(lambda array: gathered(node, array, indices.value))
+    if indices.is_exact:
+        return result
+    # Under an index that is in doubt, any element along the axis may be the one.
+    low, high = (side.reduce(source.value, node.axis, keepdims=True) * 1.0 for side in (np.fmin, np.fmax))
+    farthest = np.maximum(high - value, value - low) + source.full_error.max(node.axis, keepdims=True)
+    return Bounded(value, absolute=np.where(indices.error > 0, farthest, result.error))
+
+
+def concatenate(model: Model, node: Node, value: Array, *parts: Bounded) -> Bounded:
+    if all(each.is_exact for each in parts):
+        return Bounded(value)
+    return Bounded(value, absolute=np.concatenate([each.full_error for each in parts], node.axis))
+
+
+def exact_elements(model: Model, node: Node, value: Array, *operands: Bounded) -> Any:
+    """Which elements every sound kernel computes exactly, so that a comparison of them is not in doubt.
+
+    Without this, `x + r > 0` and `x + r >= 0` would both pass where the sum is exactly zero. Bounds are not
+    tightened by it, because a kernel may rearrange the arithmetic that follows.
+    """
+    masks, first, fmt = [each.decisive_error == 0 for each in operands], operands[0].value, model.precision.compute
+    every: Any = reduce(np.logical_and, masks)
+    size = np.abs(value, dtype=np.float64)
+
+    def is_held() -> Any:
+        return (round_to(size, fmt) == size) & ((size == 0) | (size >= fmt.smallest_normal))
+
+    rules: dict[Any, Callable[[], Any]] = {
+        **dict.fromkeys(_CORRECTLY_ROUNDED, lambda: every & is_held()),
+        **dict.fromkeys((Kind.SUM, Kind.MEAN), lambda: np.all(masks[0] & (first == 0), node.axis, keepdims=True)),
+        **dict.fromkeys((Kind.SQRT, Kind.POWER, "tanh", Kind.MAY_ROUND), lambda: every & (first == 0)),
+        **dict.fromkeys(
+            (Kind.MAX, Kind.MIN), lambda: np.all(np.broadcast_to(every, first.shape), node.axis, keepdims=True)
+        ),
+        # Only a power of two has a reciprocal that every kernel gets right.
+        Kind.DIVIDE: lambda: masks[0] & (first == 0) | every & is_held() & (np.frexp(operands[1].magnitude)[0] == 0.5),
+        Kind.WHERE: lambda: masks[0] & np.where(first, masks[1], masks[2]),
+        "exp2": lambda: every & (first == np.rint(first)) & is_held(),
+        "log2": lambda: every & (value == np.rint(value)),
+    }
+    rule = rules.get(node.detail if node.kind is Kind.FUNCTION else node.kind)
+    return False if rule is None else rule()

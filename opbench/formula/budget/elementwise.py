@@ -1,181 +1,150 @@
-"""Bounds for elementwise arithmetic. Each rule takes the array that NumPy dispatched on, then its operands."""
+"""Bounds for elementwise arithmetic. Each rule takes the model, the node, its value and its operands."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from opbench.formula import maths
-from opbench.formula.budget.tracked import Bound, Tracked, is_zero, plus, rule
+from opbench.arrays.formats import Array, ulp
+from opbench.formula.budget.bounded import Bound, Bounded, Model, is_zero, plus, times, underflow
+from opbench.formula.budget.products import accumulator_start
+from opbench.formula.emulation import is_approximable
+from opbench.formula.functions import FAST_RECIPROCAL, FUNCTIONS, INSTRUCTION
+from opbench.formula.graph import Node, Type
+from opbench.formula.precision import Functions
 
-# Unit roundoffs allowed to an instruction that is not correctly rounded: 2 ULP, then one rounding.
-INSTRUCTION = 5
-
-
-@rule("add")
-def add(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-    return host.step(np.add(a.value, b.value, dtype=np.float64), host.model.unit, a.error, b.error)
-
-
-@rule("subtract")
-def subtract(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-    return host.step(np.subtract(a.value, b.value, dtype=np.float64), host.model.unit, a.error, b.error)
+# No format has a result beyond exp of this, and the cap keeps the bound of exp(-inf) finite.
+_LARGEST_EXPONENT = 1000
 
 
-@rule("negative")
-def negative(host: Tracked, a: Tracked) -> Tracked:
-    return Tracked(-a.value, host.model, a.relative, a.absolute)
+def load(model: Model, node: Node, value: Array, stored: Array) -> Bounded:
+    tensor, compute, fmt = Bounded(value), model.precision.compute, node.detail
+    if not compute.holds(fmt):
+        tensor.relative = model.unit * (2 if model.precision.truncates else 1)
+    if fmt.smallest_subnormal < compute.smallest_normal:
+        subnormal = tensor.magnitude < compute.smallest_normal
+        if subnormal.any() and value[subnormal].any():
+            tensor.absolute = tensor.magnitude * subnormal
+    return tensor
 
 
-@rule("absolute", "fabs")
-def absolute(host: Tracked, a: Tracked) -> Tracked:
-    return Tracked(a.magnitude, host.model, a.relative, a.absolute)
+def convert(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    is_held = node.type is not Type.FLOAT or np.abs(value).max(initial=0) * model.unit <= 1
+    return Bounded(value, 0.0 if is_held else model.unit, a.error)
 
 
-def _as_relative(factor: Tracked, other: Tracked) -> Tracked:
+def add(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
+    return model.step(value, model.unit, a.error, b.error, accumulator_start(model, node, a, b))
+
+
+def subtract(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
+    return model.step(value, model.unit, a.error, b.error)
+
+
+def same_size(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    return Bounded(value, a.relative, a.absolute)
+
+
+def slack(model: Model, node: Node, value: Array, a: Bounded, allowed: Bounded) -> Bounded:
+    return Bounded(value, a.relative, plus(a.absolute, allowed.magnitude))
+
+
+def _as_relative(factor: Bounded, other: Bounded) -> Bounded:
     """Restate the bound of a number or a row statistic as relative, so that the product's bound stays small."""
-    if is_zero(factor.absolute) or factor.shape[-1:] not in ((), (1,)) or other.shape[-1:] in ((), (1,)):
+    if is_zero(factor.absolute) or factor.value.size >= other.value.size:
         return factor
     usable = factor.magnitude > 1e-150
     relative = np.where(usable, factor.error / factor.magnitude, 0.0)
-    rest = 0.0 if usable.all() else np.where(usable, 0.0, factor.error)
-    return Tracked(factor.value, factor.model, relative, rest)
+    return Bounded(factor.value, relative, 0.0 if usable.all() else np.where(usable, 0.0, factor.error))
 
 
-def _carried(a: Tracked, b: Tracked) -> Bound:
+def _carried(a: Bounded, b: Bounded) -> Bound:
     """What the absolute part of a's bound becomes in a * b."""
     if is_zero(a.absolute):
         return 0.0
     if is_zero(b.relative):
         return a.absolute * b.magnitude
-    if b.shape[-1:] in ((), (1,)):
+    if b.value.size < np.size(a.absolute) or b.value.size < a.value.size:
         return a.absolute * (b.magnitude * (1 + b.relative))
     return a.absolute * (1 + b.relative) * b.magnitude
 
 
-@rule("multiply")
-def multiply(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
+def multiply(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
     a, b = _as_relative(a, b), _as_relative(b, a)
-    relative = plus(a.relative, b.relative, _product(a.relative, b.relative), host.model.unit)
+    relative = plus(a.relative, b.relative, times(a.relative, b.relative), model.unit)
     if a is b and not is_zero(a.absolute):
         carried = [a.absolute * (2 + 2 * a.relative) * a.magnitude]
     else:
         carried = [_carried(a, b), _carried(b, a)]
-    value = np.multiply(a.value, b.value, dtype=np.float64)
-    return host.step(value, relative, _product(a.absolute, b.absolute), *carried)
+    return model.step(value, relative, times(a.absolute, b.absolute), *carried)
 
 
-def _product(first: Bound, second: Bound) -> Bound:
-    return 0.0 if is_zero(first) or is_zero(second) else first * second
+def _approximation(model: Model, node: Node, error: float = FAST_RECIPROCAL) -> float:
+    return error if model.precision.functions == Functions.FAST and is_approximable(node) else 0.0
 
 
-@rule("square")
-def square(host: Tracked, a: Tracked) -> Tracked:
-    return multiply(host, a, a)
-
-
-@rule("divide", "true_divide")
-def divide(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
+def divide(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
     least = np.maximum(b.magnitude - b.error, 0.0)
     growth = 0.0 if b.is_exact else b.error / least
-    relative = plus(a.relative, growth, _product(a.relative, growth), INSTRUCTION * host.model.unit)
-    value, carried = a.value / b.value, 0.0 if is_zero(a.absolute) else a.absolute / least
+    own = INSTRUCTION * model.unit + _approximation(model, node)
+    carried = 0.0 if is_zero(a.absolute) else a.absolute / least
     # A divisor this large has overflowed, or its reciprocal is flushed, as in a sigmoid's tail. The result is 0.
-    huge = min(host.model.precision.compute.largest, 1 / host.model.tiny)
-    lost = np.where(b.magnitude > huge, np.abs(value), 0.0) if b.magnitude.max(initial=0) > huge else 0.0
-    return host.step(value, relative, carried, lost)
+    huge = min(model.precision.compute.largest, 1 / model.tiny)
+    lost = 0.0
+    if not b.magnitude.max(initial=0) <= huge:
+        is_lost = b.magnitude > huge
+        growth, lost = np.where(is_lost, 0.0, growth), np.where(is_lost, np.abs(value), 0.0)
+    return model.step(value, plus(a.relative, growth, times(a.relative, growth), own), carried, lost)
 
 
-@rule("reciprocal")
-def reciprocal(host: Tracked, a: Tracked) -> Tracked:
-    return divide(host, host.lift(1), a)
-
-
-def _power_roundoff(host: Tracked, a: Tracked, exponent: Any) -> Bound:
+def power_roundoff(model: Model, base: Array, exponent: Bound) -> Bound:
     """Admits a power made as exp(y * ln x), whose error grows with the size of y * ln x."""
-    logarithm = np.abs(np.log(np.clip(a.magnitude, 1e-300, 1e300)))
-    return (INSTRUCTION + 4 * np.abs(exponent) * logarithm) * host.model.unit
+    return (INSTRUCTION + 4 * np.abs(exponent) * np.abs(np.log(base.clip(1e-300, 1e300)))) * model.unit
 
 
-@rule("sqrt")
-def sqrt(host: Tracked, a: Tracked) -> Tracked:
-    root = np.sqrt(a.value)
+def sqrt(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    roundoff = power_roundoff(model, a.magnitude, 0.5)
     if a.is_exact:
-        return host.step(root, _power_roundoff(host, a, 0.5))
-    reach = np.maximum(root + np.sqrt(np.maximum(a.value - a.error, 0.0)), np.sqrt(a.error))
-    change = np.where(np.isinf(a.error), np.inf, a.error / np.maximum(reach, 1e-300))
-    return host.step(root, _power_roundoff(host, a, 0.5), change)
+        return model.step(value, roundoff)
+    both_roots = np.maximum(value + np.sqrt(np.maximum(a.value - a.error, 0.0)), np.sqrt(a.error))
+    return model.step(value, roundoff, np.where(np.isinf(a.error), np.inf, a.error / np.maximum(both_roots, 1e-300)))
 
 
-@rule("power", "pow", "float_power")
-def power(host: Tracked, a: Tracked, b: Tracked) -> Tracked:
-    if b.size == 1 and b.ndim == 0 and b.is_exact and float(b.value) in (0.5, 2):
-        return sqrt(host, a) if b.value == 0.5 else square(host, a)
-    value = np.power(a.value, b.value, dtype=np.float64)
-    change = 0.0
+def power(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
+    change: Bound = 0.0
     for base in (a.magnitude + a.error, np.maximum(a.magnitude - a.error, 0.0)):
         for exponent in [b.value] if b.is_exact else [b.value + b.error, b.value - b.error]:
             change = np.maximum(change, np.abs(base**exponent - np.abs(value)))
-    return host.step(value, _power_roundoff(host, a, b.value), change)
+    return model.step(value, power_roundoff(model, a.magnitude, b.value) + _approximation(model, node), change)
 
 
-@rule("exp")
-def exp(host: Tracked, a: Tracked) -> Tracked:
-    # The cap keeps the bound of exp(-inf) finite; no format has a result beyond it.
-    roundoff = (INSTRUCTION + 2 * a.magnitude.clip(0, 1000)) * host.model.unit
-    value = np.exp(a.value)
+def function(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    form = FUNCTIONS[node.detail]
+    relative: Bound = form.relative * model.unit + _approximation(model, node, form.fast)
+    if form.growth:
+        relative = relative + form.growth * model.unit * np.minimum(a.magnitude, _LARGEST_EXPONENT)
     if a.is_exact:
-        return host.step(value, roundoff)
-    return host.step(value, roundoff, np.exp(a.value + a.error) - value)
+        change: Bound = 0.0
+    elif form.change is not None:
+        change = form.change(a.value, a.error)
+    elif form.is_exponential:
+        change = form.value(a.value + a.error) - value
+    else:
+        # An end outside the domain gives NaN. The function is then steepest on that side, as a square root is.
+        low, high = (np.abs(form.value(a.value + side) - value) for side in (-a.error, a.error))
+        change = np.where(np.isnan(low + high), math.sqrt(8) * np.fmax(low, high), np.maximum(low, high))
+    return model.step(value, relative, change, form.absolute * model.unit)
 
 
-@rule("expm1")
-def expm1(host: Tracked, a: Tracked) -> Tracked:
-    value, roundoff = np.expm1(a.value), (INSTRUCTION + 2 * a.value.clip(0, 1000)) * host.model.unit
-    return host.step(value, roundoff, np.expm1(a.value + a.error) - value)
-
-
-@rule("log1p")
-def log1p(host: Tracked, a: Tracked) -> Tracked:
-    return host.step(np.log1p(a.value), INSTRUCTION * host.model.unit, a.error / np.maximum(1 + a.value - a.error, 0.0))
-
-
-@rule("log")
-def log(host: Tracked, a: Tracked) -> Tracked:
-    change = a.error / np.maximum(a.value - a.error, 0.0)
-    # Near 1, hardware logarithms are accurate only in absolute terms.
-    return host.step(np.log(a.value), INSTRUCTION * host.model.unit, change, INSTRUCTION * host.model.unit)
-
-
-def _nearest_zero(a: Tracked) -> Any:
-    """Where within its bound the operand of tanh or erf meets the steepest slope."""
-    return (a.magnitude - a.error).clip(0, np.inf)
-
-
-@rule("tanh")
-def tanh(host: Tracked, a: Tracked) -> Tracked:
-    change = 0.0 if a.is_exact else (1 - np.tanh(_nearest_zero(a)) ** 2) * a.error
-    return host.step(np.tanh(a.value), 0.0, change, 6 * host.model.unit)
-
-
-@rule("erf")
-def erf(host: Tracked, a: Tracked) -> Tracked:
-    change = 0.0 if a.is_exact else 2 / math.sqrt(math.pi) * np.exp(-(_nearest_zero(a) ** 2)) * a.error
-    return host.step(maths.erf(a.value), 0.0, change, 10 * host.model.unit)
-
-
-def _composed(name: str, composition: Any, exact: Any = None) -> None:
-    """Bound a function as the usual way to build it; `exact` gives the value where that way would cancel."""
-
-    @rule(name)
-    def apply(host: Tracked, a: Tracked) -> Tracked:
-        built = composition(a)
-        return built if exact is None else Tracked(exact(a.value), host.model, absolute=built.error)
-
-
-_composed("positive", lambda a: a.copy())
-_composed("exp2", lambda a: np.exp(a * math.log(2)), np.exp2)
-_composed("log2", lambda a: np.log(a) / math.log(2), np.log2)
-_composed("log10", lambda a: np.log(a) / math.log(10), np.log10)
-_composed("erfc", lambda a: 1 - maths.erf(a))
-_composed("expit", lambda a: 1 / (1 + np.exp(-np.maximum(a, -700))))
+def may_round(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
+    fmt = node.detail.format
+    if node.detail.truncates or not node.detail.is_exact_value:
+        steps = 2 if node.detail.truncates else 1
+        unit = steps * fmt.unit_roundoff
+        return Bounded(value, plus(a.relative, unit), plus(times(a.absolute, 1 + unit), steps * underflow(fmt)))
+    # A kernel keeps the value or rounds it to a known neighbour, so only that distance is allowed.
+    # The bound doubles, because within it the kernel's value may fall nearer the other neighbour.
+    magic = ulp(value, fmt, 1.5 * 2.0**52)
+    distance = np.abs((value + magic) - magic - value)
+    if not node.args[0].points:
+        return Bounded(value, 2 * a.relative, plus(2 * a.absolute, distance))
+    return Bounded(value, absolute=a.error + np.minimum(distance + a.error, ulp(a.magnitude + a.error, fmt, 0.5)))

@@ -1,174 +1,136 @@
-"""What the additions of a long sum can lose, whatever their order."""
+"""Bounds for sums, means, scans and products of many factors."""
 
-import math
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from opbench.arrays.formats import FLOAT32, FLOAT64, Array, Format, round_to
-from opbench.arrays.summation import sum_rows
-from opbench.formula.budget.tracked import Bound, ErrorModel, Tracked, is_zero, plus, underflow
-
-# Past this length, a bound in the terms' magnitudes is too loose for data that cancels.
-LONG = 4096
-_LANES = 64
-_CHECKPOINTS = 32
-# A kernel may factor a constant out of a sum, which changes how every add rounds.
-MEASURED_SCALES = (1.0, 1.1892071, 1.4142135, 1.6817928)
+from opbench.arrays.formats import FLOAT32, Array
+from opbench.arrays.summation import running_totals
+from opbench.formula.budget.additions import LONG, additions, roundings, running_mean_error, scan_error
+from opbench.formula.budget.bounded import Bound, Bounded, Look, Model, is_zero, plus, spread, underflow
+from opbench.formula.functions import INSTRUCTION
+from opbench.formula.graph import Kind, Node
+from opbench.formula.points import scores_of
+from opbench.formula.values import RULES, scattered
 
 
-def roundings(count: Any) -> Any:
-    """How many roundings of a sum add up: all of them if few, else as a random walk."""
-    return np.minimum(count - 1, 2 * np.sqrt(count))
-
-
-def accumulator_terms(values: Array, fmt: Format) -> Array:
-    return (values if fmt == FLOAT32 else round_to(values, fmt)).astype(np.float32)
-
-
-class _PrefixWalk:
-    """The largest prefix of a sum, and of each of 64 interleaved lanes, sampled at even checkpoints."""
-
-    def __init__(self, count: int) -> None:
-        self._segment = _LANES * math.ceil(count / _LANES / _CHECKPOINTS)
-        self._seen = 0
-        self._lanes: Any = None
-        self._lane_peaks: Any = 0.0
-        self._peak: Any = 0.0
-
-    def add(self, terms: Array) -> None:
-        rest = terms.shape[1:]
-        if self._lanes is None:
-            self._lanes = np.zeros((_LANES, *rest))
-        while len(terms):
-            lane, offset = self._seen % _LANES, self._seen % self._segment
-            if offset == 0 and len(terms) >= self._segment:
-                taken = len(terms) - len(terms) % self._segment
-                segments = terms[:taken].reshape(-1, self._segment // _LANES, _LANES, *rest).sum(axis=1)
-                for segment in segments:
-                    segment += self._lanes
-                    self._lanes = segment
-                self._sample(segments)
-            elif lane == 0 and len(terms) >= _LANES:
-                taken = min(len(terms) - len(terms) % _LANES, self._segment - offset)
-                self._lanes = self._lanes + terms[:taken].reshape(-1, _LANES, *rest).sum(axis=0)
-            else:
-                taken = min(len(terms), _LANES - lane)
-                self._lanes[lane : lane + taken] += terms[:taken]
-            self._seen += taken
-            terms = terms[taken:]
-            if self._seen % self._segment == 0:
-                self._sample(self._lanes[None])
-
-    def _sample(self, states: Array) -> None:
-        self._lane_peaks = np.maximum(self._lane_peaks, np.abs(states).max(axis=0))
-        self._peak = np.maximum(self._peak, np.abs(states.sum(axis=1)).max(axis=0))
-
-    def reach(self) -> Array:
-        self._sample(self._lanes[None])
-        return 2 * self._peak + self._lane_peaks.sum(axis=0)
-
-
-class _Trials:
-    """Real sums in the accumulator's dtype, in order and over even and odd lanes, beside the exact ones."""
-
-    def __init__(self, fmt: Format) -> None:
-        self._format = fmt
-        self._seen = 0
-        self._in_order: Any = 0.0
-        self._lanes: Any = 0.0
-        self._exact_lanes: Any = 0.0
-
-    def add(self, terms: Array) -> None:
-        columns = np.ascontiguousarray(terms.reshape(len(terms), -1))
-        before = self._seen % 2
-        self._seen += len(terms)
-        padded = np.zeros((before + len(terms) + self._seen % 2, len(MEASURED_SCALES), columns.shape[1]), np.float32)
-        for place, scale in enumerate(MEASURED_SCALES):
-            padded[before : before + len(terms), place] = accumulator_terms(columns * scale, self._format)
-        pairs = padded.reshape(len(padded) // 2, -1)
-        self._in_order = sum_rows(padded.reshape(len(padded), -1), self._format, self._in_order)
-        self._lanes = sum_rows(pairs, self._format, self._lanes)
-        self._exact_lanes = sum_rows(pairs.astype(np.float64), FLOAT64, self._exact_lanes)
-
-    def error(self) -> Array:
-        lanes, exact = self._lanes.reshape(2, -1), self._exact_lanes.reshape(2, -1)
-        lost = np.stack([np.abs(self._in_order - exact.sum(axis=0)), np.abs(lanes - exact).sum(axis=0)])
-        lost = lost.reshape(2, len(MEASURED_SCALES), -1) / np.array(MEASURED_SCALES)[:, None]
-        # An accumulator that overflows is a loss to report, not to allow for.
-        return np.where(np.isfinite(lost), lost, 0.0).max(axis=(0, 1))
-
-
-class Additions:
-    """The rounding error of adding `count` terms, which arrive in blocks along their first axis."""
-
-    def __init__(self, model: ErrorModel, count: int) -> None:
-        self._format = model.precision.accumulate
-        self._count = count
-        self._walk = _PrefixWalk(count) if count > LONG else None
-        self._trials = _Trials(self._format) if model.measured else None
-
-    def add(self, terms: Array) -> None:
-        if self._walk is not None:
-            self._walk.add(terms)
-        if self._trials is not None:
-            self._trials.add(terms)
-
-    def bound(self, magnitudes: Array) -> Array:
-        """`magnitudes` is the sum of the terms' magnitudes."""
-        unit = self._format.unit_roundoff
-        if self._walk is None:
-            bound = roundings(self._count) * unit * magnitudes
-        else:
-            bound = unit * np.maximum(roundings(self._count) * np.fmin(magnitudes, self._walk.reach()), 8 * magnitudes)
-        # On constant, ramped or periodic terms the errors share a sign and outgrow the model.
-        if self._trials is not None:
-            bound = np.maximum(bound, 3 * self._trials.error().reshape(np.shape(bound)))
-        return bound + self._count * underflow(self._format)
-
-
-def summed_bounds(terms: Tracked, axis: int, magnitudes: Array) -> Bound:
+def _summed_bounds(terms: Bounded, axis: int, magnitudes: Array) -> Bound:
     """The terms' own bounds added along `axis`, given their magnitudes added likewise."""
 
     def along(bound: Bound) -> tuple[Array, bool]:
-        array = np.asarray(bound).reshape((1,) * (terms.ndim - np.ndim(bound)) + np.shape(bound))
-        return array, array.shape[axis] == 1
+        array = np.asarray(bound).reshape((1,) * (terms.value.ndim - np.ndim(bound)) + np.shape(bound))
+        return array.sum(axis, keepdims=True), array.shape[axis] == 1
 
     if terms.is_exact:
         return 0.0
     (relative, relative_is_even), (absolute, absolute_is_even) = along(terms.relative), along(terms.absolute)
     if relative_is_even:
-        total = absolute.sum(axis) * (terms.shape[axis] if absolute_is_even else 1)
+        total = absolute * (terms.value.shape[axis] if absolute_is_even else 1)
         if not is_zero(terms.relative):
-            total = total + relative.sum(axis) * magnitudes
+            total = total + relative * magnitudes
         if np.isfinite(total).all():
             return total
-    return terms.full_error.sum(axis)
+    return terms.full_error.sum(axis, keepdims=True)
 
 
-def handover(model: ErrorModel) -> float:
-    """The relative error of moving a value between the compute and accumulate dtypes."""
-    compute, accumulate = model.precision.compute, model.precision.accumulate
-    return 0.0 if compute == accumulate else max(compute.unit_roundoff, accumulate.unit_roundoff)
+def _own(model: Model, terms: Array, axis: int, magnitudes: Array, is_scaled: bool = True) -> Array:
+    return additions(model, np.moveaxis(terms, axis, 0), magnitudes.squeeze(axis), is_scaled).reshape(magnitudes.shape)
 
 
-class RunningSum:
-    """The sum over all rows of tracked terms that arrive in blocks of [rows, columns]."""
+def total(
+    model: Model, node: Node, value: Array, terms: Bounded, centred: Bounded | None = None, *, is_scaled: bool = True
+) -> Bounded:
+    """Of a sum or a mean. `centred` is given where the terms are its squares, and it has had its mean subtracted."""
+    axis, count, fmt = node.axis, node.length, model.precision.accumulate
+    is_mean = node.kind is Kind.MEAN
+    magnitudes = terms.magnitude.sum(axis, keepdims=True)
+    carried = _summed_bounds(terms, axis, magnitudes)
+    if model.look is Look.FIRST and node.args[0].points:
+        carried = np.minimum(
+            carried, spread(node.args[0]) * np.sqrt(np.square(terms.full_error).sum(axis, keepdims=True))
+        )
+    own = _own(model, terms.value, axis, magnitudes, is_scaled or is_mean)
+    if is_mean and model.conversion:
+        # Welford's increments are each rounded twice in the compute dtype before they are accumulated.
+        own = own + 2 * model.unit * (magnitudes + count * np.abs(value))
+    if model.measures and count > 1:
+        if is_mean and FLOAT32.holds(fmt):
+            own = np.maximum(
+                own, 2 * count * running_mean_error(np.moveaxis(terms.value, axis, 0), fmt).reshape(own.shape)
+            )
+        if centred is not None:
+            own = np.maximum(own, _shifted_variance(model, centred.value, axis, magnitudes))
+        if scores_of(node.args[0]):
+            own = own + _rescaling(model, terms.value, axis)
+    if is_mean:
+        return model.step(value, model.conversion + (INSTRUCTION + 1) * model.unit, plus(carried, own) / count)
+    return Bounded(value, model.conversion, plus(carried, own))
 
-    def __init__(self, model: ErrorModel, count: int) -> None:
-        self._model = model
-        self._additions = Additions(model, count)
-        self._value: Any = 0.0
-        self._magnitudes: Any = 0.0
-        self._bounds: Bound = 0.0
 
-    def add(self, terms: Tracked) -> None:
-        magnitudes = terms.magnitude.sum(axis=0)
-        self._value = sum_rows(terms.value, FLOAT64, self._value)
-        self._magnitudes = self._magnitudes + magnitudes
-        self._bounds = plus(self._bounds, summed_bounds(terms, 0, magnitudes))
-        self._additions.add(terms.value)
+def _shifted_variance(model: Model, centred: Array, axis: int, squares: Array) -> Array:
+    """One pass over data shifted by its first element adds larger terms, and is stable unless that is an outlier."""
+    count, first = centred.shape[axis], centred.take([0], axis)
+    shifted = centred - first
+    mean_error = _own(model, shifted, axis, np.abs(shifted).sum(axis, keepdims=True)) / count
+    larger = np.square(shifted, out=shifted).sum(axis, keepdims=True)
+    lost = _own(model, shifted, axis, larger) + 24 * model.unit * larger + 2 * count * np.abs(first) * mean_error
+    return np.where(count * first**2 <= 25 * squares, lost, 0.0)
 
-    def total(self) -> Tracked:
-        absolute = plus(self._bounds, self._additions.bound(self._magnitudes))
-        return Tracked(self._value, self._model, handover(self._model), absolute)
+
+def _rescaling(model: Model, weights: Array, axis: int) -> Array:
+    """An online softmax rescales its sum at each new maximum. On a ramp every rescaling errs the same way."""
+    is_record = weights >= np.maximum.accumulate(weights, axis)
+    is_record &= np.diff(weights, axis=axis, prepend=0.0) > 0
+    return np.asarray(3 * model.unit * np.cumsum(weights, axis).sum(axis, keepdims=True, where=is_record))
+
+
+@lru_cache(maxsize=2)
+def _scan_roundings(count: int, unit: float) -> Array:
+    return np.asarray(roundings(np.arange(1.0, count + 1)) * unit)
+
+
+def _largest_so_far(sizes: Array, stride: int = 64) -> Array:
+    """A running maximum along the last axis that looks ahead to the next multiple of `stride`, for speed."""
+    peaks = np.fmax.reduceat(sizes, np.arange(0, sizes.shape[-1], stride), axis=-1)
+    return np.repeat(np.fmax.accumulate(peaks, axis=-1), stride, axis=-1)[..., : sizes.shape[-1]]
+
+
+def scan(model: Model, node: Node, value: Array, terms: Bounded) -> Bounded:
+    axis, count, fmt = node.axis, node.length, model.precision.accumulate
+    bound = running_totals(np.moveaxis(terms.magnitude, axis, -1))
+    factor = _scan_roundings(count, fmt.unit_roundoff)
+    if count > LONG:
+        reached, late = 4 * _largest_so_far(np.abs(np.moveaxis(value, axis, -1)))[..., LONG:], bound[..., LONG:]
+        late[...] = np.maximum(factor[LONG:] * np.fmin(late, reached, out=reached), 4 * fmt.unit_roundoff * late)
+    bound[..., :LONG] *= factor[:LONG]
+    if model.measures and FLOAT32.holds(fmt):
+        np.maximum(bound, 2 * scan_error(np.moveaxis(terms.value, axis, -1), fmt), out=bound)
+    bound += count * underflow(fmt)
+    carried: Bound = 0.0 if terms.is_exact else np.cumsum(terms.full_error, axis)
+    if model.look is Look.FIRST and node.args[0].points:
+        carried = np.minimum(carried, spread(node.args[0]) * np.sqrt(np.cumsum(np.square(terms.full_error), axis)))
+    return Bounded(value, model.conversion, plus(carried, np.moveaxis(bound, -1, axis)))
+
+
+def product(model: Model, node: Node, value: Array, factors: Bounded) -> Bounded:
+    """Of a product along an axis, or of each of its prefixes."""
+    count: Bound = node.length
+    if node.kind is Kind.SCAN_PRODUCT:
+        count = np.arange(1, node.length + 1).reshape(-1, *[1] * (value.ndim - node.axis - 1))
+    carried = (
+        0.0 if factors.is_exact else np.abs(RULES[node.kind](node, factors.magnitude + factors.error) - np.abs(value))
+    )
+    return model.step(value, count * model.precision.accumulate.unit_roundoff + model.conversion, carried)
+
+
+def scatter_add(model: Model, node: Node, value: Array, terms: Bounded, indices: Bounded) -> Bounded:
+    def added(values: Array) -> Array:
+        return scattered(node, value.shape, values, indices.value)
+
+    counts, fmt = added(np.ones(terms.value.shape)), model.precision.accumulate
+    steps = np.maximum(counts - 1, 0) if model.measures else roundings(counts)
+    carried = 0.0 if terms.is_exact else added(terms.full_error)
+    # A term whose index is in doubt may land anywhere along the axis.
+    strays = 0.0 if indices.is_exact else (terms.magnitude * (indices.error > 0)).sum(node.axis, keepdims=True)
+    own = steps * (fmt.unit_roundoff * added(terms.magnitude) + underflow(fmt))
+    return Bounded(value, model.conversion, plus(carried, strays, own))

@@ -1,34 +1,46 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from opbench.arrays.formats import Shape
-from opbench.formula.maths import running_totals
+from opbench.formula.declare import declare
 from opbench.formula.operator import Attribute, Attributes, Operator, Shapes, Tensor, checked_axis
-from opbench.formula.partition import Partition
-
-
-def cumsum(x: Any, *, axis: int) -> Any:
-    """The partition has moved `axis` to the end."""
-    return running_totals(x)
+from opbench.ops import kernels_beside
 
 
 def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
-    checked_axis("axis", attributes["axis"], shape)
-    return {"x": shape, "y": shape, "last_row": shape[-1:]}
+    checked_axis("axis", attributes["axis"], shape or (1,))
+    # With no rows there is no last one.
+    return {"x": shape, "y": shape, "last_row": shape[-1:] if all(shape) else (0,)}
 
 
-OPERATOR = Operator(
-    name="cumsum",
-    summary="Inclusive prefix sums along an axis",
-    formula=cumsum,
-    inputs=(Tensor("x", "... H"),),
-    outputs=(Tensor("y", "... H"), Tensor("last_row", "H", optional=True, tail_of="y")),
-    attributes=(Attribute("axis", -1, whole=True),),
+def _scan(x: Any, axis: int, exclusive: bool, reverse: bool) -> Any:
+    terms = np.flip(x, axis) if reverse else x
+    if exclusive and x.size:
+        but_last = terms[(*[slice(None)] * axis, slice(-1))]
+        terms = np.pad(but_last, [(int(each == axis), 0) for each in range(x.ndim)])
+    return np.flip(terms.cumsum(axis), axis) if reverse else terms.cumsum(axis)
+
+
+@declare(
+    inputs={"x": "... H"},
+    outputs={"y": "... H", "last_row": Tensor("H", optional=True)},
+    attributes=(
+        Attribute("axis", -1, whole=True),
+        Attribute("exclusive", False, fault="exclusive-scan", is_implied=True),
+        Attribute("reverse", False, is_implied=True),
+    ),
     shapes=_shapes,
-    partition=lambda op, shapes, attributes: Partition.along(attributes["axis"], shapes, ("x", "y")),
-    reduce_length=lambda name, shape, attributes: shape[attributes["axis"]],
+    reduce_length=lambda name, shape, attributes: (shape or (1,))[attributes["axis"]],
     algorithms=("sequential", "sklansky"),
-    chips=("ascend910b", "ascend310p", "ascend950"),
-    tiled_kernel="opbench.ops.cumsum.kernel:run",
-    torch_kernel="opbench.ops.cumsum.torch:cumsum",
+    **kernels_beside(__name__),
 )
+def cumsum(x: Any, *, axis: int, exclusive: bool, reverse: bool) -> tuple[Any, ...]:
+    """Prefix sums along an axis"""
+    x = x.reshape(x.shape or 1)
+    axis %= x.ndim
+    # The last row is scanned on its own, so that y never has to exist whole.
+    lines = x[tuple(slice(None) if each == axis else slice(-1, None) for each in range(x.ndim - 1))]
+    last_row = _scan(lines, axis, exclusive, reverse)[(slice(-1, None),) * (x.ndim - 1)]
+    return _scan(x, axis, exclusive, reverse), last_row.reshape(-1)

@@ -2,15 +2,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from opbench.arrays.formats import Shape
-from opbench.formula.maths import pointwise, stored
+from opbench.formula.composites import activations
+from opbench.formula.declare import declare
+from opbench.formula.marks import may_round
 from opbench.formula.operator import Attributes, Operator, ShapeError, Shapes, Tensor, checked_axis
-from opbench.ops import _gated
-
-
-def geglu(x: Any, *, dim: int, approximate: str, activate_left: bool) -> tuple[Any, ...]:
-    value, gate = _gated.value_and_gate(x, dim, activate_left)
-    gelu = pointwise(_gated.GELU[approximate], gate)
-    return value * stored(gelu), gelu
+from opbench.ops import _gated, kernels_beside
 
 
 def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:
@@ -21,16 +17,15 @@ def _shapes(op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[s
     return {"x": shape, "y": halved, "gelu": halved}
 
 
-OPERATOR = Operator(
-    name="geglu",
-    summary="value * GELU(gate), where both are halves of x along dim",
-    formula=geglu,
-    inputs=(Tensor("x", "... 2M"),),
-    outputs=(Tensor("y", "... M"), Tensor("gelu", "... M", optional=True)),
+@declare(
+    inputs={"x": "... 2*M"},
+    outputs={"y": "... M", "gelu": Tensor("... M", optional=True)},
     attributes=_gated.ATTRIBUTES,
     shapes=_shapes,
-    partition=_gated.partition,
-    chips=("ascend910b", "ascend310p", "ascend950"),
-    tiled_kernel="opbench.ops.geglu.kernel:run",
-    torch_kernel="opbench.ops.geglu.torch:geglu",
+    **kernels_beside(__name__),
 )
+def geglu(x: Any, *, dim: int, approximate: str, activate_left: bool) -> tuple[Any, ...]:
+    """value * GELU(gate), where both are halves of x along dim"""
+    value, gate = _gated.value_and_gate(x, dim, activate_left)
+    gelu = activations.gelu(gate, approximate)
+    return (value * may_round(gelu)).reshape(-1), gelu.reshape(-1)

@@ -1,32 +1,20 @@
 from typing import Any
 
-import numpy as np
-
-from opbench.formula.maths import row_variance
-from opbench.formula.operator import EPSILON, Operator, Tensor
-
-
-def layernorm(x: Any, gamma: Any, beta: Any, *, epsilon: float) -> tuple[Any, ...]:
-    mean = x.mean(axis=-1, keepdims=True)
-    centred = x - mean
-    inv_std = 1 / np.sqrt(row_variance(centred) + epsilon)
-    return centred * inv_std * gamma + beta, mean[..., 0], inv_std[..., 0]
+from opbench.formula.composites.norms import as_rows, layer_norm
+from opbench.formula.declare import declare
+from opbench.ops import ASCEND, _norms, kernels_beside
 
 
-OPERATOR = Operator(
-    name="layernorm",
-    summary="LayerNorm over the last axis, with the biased variance",
-    formula=layernorm,
-    inputs=(Tensor("x", "... H"), Tensor("gamma", "H"), Tensor("beta", "H")),
-    outputs=(
-        Tensor("y", "... H"),
-        Tensor("mean", "...", optional=True, often_wider=True),
-        Tensor("inv_std", "...", optional=True, often_wider=True),
-    ),
-    attributes=(EPSILON,),
-    reduce_length=lambda name, shape, attributes: 1 if name == "y" else shape[-1],
+@declare(
+    inputs={"x": "... H", "gamma": _norms.PARAMETER, "beta": _norms.PARAMETER},
+    outputs={"y": "... H", "mean": _norms.STATISTIC, "inv_std": _norms.STATISTIC},
+    attributes=(_norms.EPSILON, _norms.NORMALIZED_AXES),
+    shapes=_norms.shapes,
+    reduce_length=_norms.statistic_length,
     algorithms=("block", "welford"),
-    chips=("mi300",),
-    tiled_kernel="opbench.ops.layernorm.kernel:run",
-    torch_kernel="opbench.ops.layernorm.torch:layernorm",
+    **kernels_beside(__name__, ("mi300", *ASCEND)),
 )
+def layernorm(x: Any, gamma: Any, beta: Any, *, epsilon: float, normalized_axes: int) -> tuple[Any, ...]:
+    """LayerNorm over the last axes, with the biased variance"""
+    y, mean, inv_std = layer_norm(as_rows(x, normalized_axes), gamma, beta, epsilon)
+    return y.reshape(x.shape), mean.reshape(-1), inv_std.reshape(-1)

@@ -3,5 +3,5 @@ from typing import Any
 import torch
 
 
-def layernorm(x: Any, gamma: Any, beta: Any, epsilon: float) -> Any:
-    return torch.native_layer_norm(x, x.shape[-1:], gamma, beta, epsilon)
+def layernorm(x: Any, gamma: Any, beta: Any, epsilon: float, normalized_axes: int) -> Any:
+    return torch.native_layer_norm(x, x.shape[-normalized_axes:], gamma, beta, epsilon)

@@ -1,41 +1,37 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from opbench.formula.maths import row_variance, saved
-from opbench.formula.operator import EPSILON, Operator, Tensor
-
-
-def layernorm_backward(dy: Any, x: Any, gamma: Any, *, epsilon: float) -> tuple[Any, ...]:
-    """pd_gamma and pd_beta are the last two results summed over all rows."""
-    mean = x.mean(axis=-1, keepdims=True)
-    centred = x - mean
-    variance = saved(row_variance(centred))
-    inv_std = saved(1 / np.sqrt(variance + saved(epsilon, like=x)))
-    kept_mean = saved(mean)
-    normalised = saved((centred if kept_mean is mean else x - kept_mean) * inv_std)
-    scaled = dy * gamma
-    slope = (scaled * normalised).mean(axis=-1, keepdims=True)
-    pd_x = (scaled - scaled.mean(axis=-1, keepdims=True) - normalised * slope) * inv_std
-    return pd_x, dy * normalised, dy
+from opbench.formula.composites.norms import as_rows, layer_norm, layer_norm_backward
+from opbench.formula.declare import declare
+from opbench.formula.operator import Tensor
+from opbench.ops import _norms, kernels_beside
 
 
-OPERATOR = Operator(
-    name="layernorm_backward",
-    summary="LayerNorm's whole gradient, as autograd defines it",
-    formula=layernorm_backward,
-    inputs=(Tensor("dy", "... H"), Tensor("x", "... H"), Tensor("gamma", "H")),
-    outputs=(
-        Tensor("pd_x", "... H"),
-        Tensor("pd_gamma", "H", summed=True, often_wider=True),
-        Tensor("pd_beta", "H", summed=True, often_wider=True),
+def _saved(place: int) -> Tensor:
+    def derive(x: Any, *, epsilon: float, normalized_axes: int) -> Any:
+        return layer_norm(as_rows(x, normalized_axes), None, None, epsilon)[place]
+
+    return Tensor("...", optional=True, dtype="float32", derive=derive)
+
+
+@declare(
+    inputs={"dy": "... H", "x": "... H", "gamma": _norms.PARAMETER, "mean": _saved(1), "inv_std": _saved(2)},
+    outputs={"pd_x": "... H", "pd_gamma": Tensor("H", often_wider=True), "pd_beta": Tensor("H", often_wider=True)},
+    attributes=(_norms.EPSILON, _norms.NORMALIZED_AXES),
+    shapes=_norms.shapes,
+    reduce_length=lambda name, shape, attributes: (
+        1 if name == "pd_x" else math.prod(shape[: -attributes["normalized_axes"]])
     ),
-    attributes=(EPSILON,),
-    reduce_length=lambda name, shape, attributes: 1 if name == "pd_x" else math.prod(shape[:-1]),
     algorithms=("sqrt", "exp_ln"),
-    chips=("ascend910b", "ascend310p", "ascend950"),
-    tiled_kernel="opbench.ops.layernorm_backward.kernel:run",
-    torch_kernel="opbench.ops.layernorm_backward.torch:layernorm_backward",
     is_gradient=True,
+    **kernels_beside(__name__),
 )
+def layernorm_backward(
+    dy: Any, x: Any, gamma: Any, mean: Any, inv_std: Any, *, epsilon: float, normalized_axes: int
+) -> tuple[Any, ...]:
+    """LayerNorm's whole gradient, as autograd defines it"""
+    given = [None if each is None else each.reshape(each.size, 1) for each in (mean, inv_std)]
+    dx, dgamma, dbeta = layer_norm_backward(
+        as_rows(dy, normalized_axes), as_rows(x, normalized_axes), gamma, epsilon, *given
+    )
+    return dx.reshape(x.shape), dgamma, dbeta

@@ -2,39 +2,39 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formula.maths import rounding_residue, stored
-from opbench.formula.operator import EPSILON, Operator, Tensor
+from opbench.formula.composites.norms import as_rows, row_mean
+from opbench.formula.declare import declare
+from opbench.formula.marks import give_or_take, may_round
+from opbench.formula.operator import Tensor
+from opbench.ops import _norms, kernels_beside
 
 
-def layernorm_grad(dy: Any, x: Any, variance: Any, mean: Any, gamma: Any, *, epsilon: float) -> tuple[Any, ...]:
-    inv_std = 1 / np.sqrt(variance + stored(epsilon, like=x))
+@declare(
+    inputs={
+        "dy": "... H",
+        "x": "... H",
+        "variance": Tensor("... 1", derive=lambda x, **attributes: as_rows(x, 1).var(axis=-1, keepdims=True)),
+        "mean": Tensor("... 1", derive=lambda x, **attributes: row_mean(as_rows(x, 1))),
+        "gamma": "H",
+    },
+    outputs={"pd_x": "... H", "res_for_gamma": "... H"},
+    attributes=(_norms.EPSILON,),
+    rowwise=True,
+    takes_formats=True,
+    algorithms=("sqrt", "exp_ln"),
+    reused_inputs=("dy", "x"),
+    is_gradient=True,
+    **kernels_beside(__name__),
+)
+def layernorm_grad(dy: Any, x: Any, variance: Any, mean: Any, gamma: Any, *, epsilon: float, formats: Any) -> Any:
+    """LayerNorm's gradient for x, from saved statistics"""
+    inv_std = 1 / np.sqrt(variance + may_round(epsilon))
     centred = x - mean
     normalised = centred * inv_std
     scaled = dy * gamma
-    slope = (scaled * normalised).mean(axis=-1, keepdims=True)
-    # Zero when `mean` is exactly x's, so the textbook gradient has no such term.
-    drift = rounding_residue(centred.mean(axis=-1, keepdims=True), of=mean)
-    offset = scaled.mean(axis=-1, keepdims=True) - drift * inv_std * slope
+    slope = row_mean(scaled * normalised)
+    # Zero but for the rounding of `mean`, so the textbook gradient has no such term.
+    drift, fmt = row_mean(centred), formats["x"]
+    drift = give_or_take(drift, np.minimum(np.abs(drift), fmt.unit_roundoff * (np.abs(mean) + fmt.smallest_normal)))
+    offset = row_mean(scaled) - drift * inv_std * slope
     return (scaled - offset - normalised * slope) * inv_std, normalised
-
-
-OPERATOR = Operator(
-    name="layernorm_grad",
-    summary="LayerNorm's gradient for x, from saved statistics",
-    formula=layernorm_grad,
-    inputs=(
-        Tensor("dy", "... H"),
-        Tensor("x", "... H"),
-        Tensor("variance", "... 1", derive=lambda x, **attributes: x.var(axis=-1, keepdims=True)),
-        Tensor("mean", "... 1", derive=lambda x, **attributes: x.mean(axis=-1, keepdims=True)),
-        Tensor("gamma", "H"),
-    ),
-    outputs=(Tensor("pd_x", "... H"), Tensor("res_for_gamma", "... H")),
-    attributes=(EPSILON,),
-    algorithms=("sqrt", "exp_ln"),
-    reused_inputs=("dy", "x"),
-    chips=("ascend910b", "ascend310p", "ascend950"),
-    tiled_kernel="opbench.ops.layernorm_grad.kernel:run",
-    torch_kernel="opbench.ops.layernorm_grad.torch:layernorm_grad",
-    is_gradient=True,
-)

@@ -8,13 +8,11 @@ from opbench.cases.case import Case
 from opbench.cases.override import ToleranceOverride
 from opbench.cases.select import Suite
 from opbench.errors import OpbenchError
+from opbench.formula.faults import Fault
 from opbench.runner.audit.findings import Audit, Finding, Unusable
 from opbench.runner.audit.suggest import candidates_like, suggest_cases
-from opbench.runner.audit.trials import changes_bits, try_faults, why_inapplicable
+from opbench.runner.audit.trials import changes_bits, faults_of, try_faults, why_inapplicable
 from opbench.runner.local import map_cases
-from opbench.sim.faults import applicable
-
-_CAST = "truncating-cast"
 
 
 def groups_of(suite: Suite) -> list[list[Case]]:
@@ -49,8 +47,9 @@ def audit(suite: Suite, override: ToleranceOverride, tags: Sequence[str], on_gro
 def _audit_group(cases: list[Case], suite: Suite, override: ToleranceOverride, tags: Sequence[str]) -> Audit:
     op, dtype = cases[0].op, cases[0].dtype.name
     findings = {}
-    for fault in applicable(op):
-        reasons = [why_inapplicable(fault, case) for case in cases]
+    plantable = [(case, faults_of(case)) for case in cases]
+    for fault in (each.value for each in Fault if any(each in own for _, own in plantable)):
+        reasons = [why_inapplicable(fault, case) for case, own in plantable if fault in own]
         status, reason = ("inapplicable", reasons[0]) if all(reasons) else ("survived", None)
         findings[fault] = Finding(op.name, dtype, fault, status, reason=reason)
 
@@ -71,8 +70,9 @@ def _audit_group(cases: list[Case], suite: Suite, override: ToleranceOverride, t
         model = min(cases, key=lambda case: len(case.stated_precision))
         candidates = candidates_like(model, override, tags)
         tried = [*cases, *(case for _, case in candidates)]
-        if _CAST in survivors() and not any(changes_bits(_CAST, case) for case in tried):
-            findings[_CAST] = replace(findings[_CAST], status="inapplicable", reason="every result tried is exact")
+        for fault in (each for each in survivors() if not any(changes_bits(each, case) for case in tried)):
+            reason = "every result tried is exact" if fault == Fault.TRUNCATING_CAST else "it changes no result tried"
+            findings[fault] = replace(findings[fault], status="inapplicable", reason=reason)
         suggestions = suggest_cases(candidates, survivors(), suite.all_ids)
         findings |= {fault: replace(findings[fault], suggestion=text) for fault, text in suggestions.items()}
     return Audit(tuple(findings.values()), tuple(too_tight), tuple(not_run))

@@ -17,30 +17,61 @@ from opbench.formula.operator import Operator
 from opbench.runner.audit.trials import try_faults
 
 # A case as it would be written, and as it loads.
-Candidate = tuple[dict[str, Any], Case]
+Suggestion = tuple[dict[str, Any], Case]
+# Row lengths and inputs that expose a count, padding, a narrow sum, an epsilon, an overflow and cancellation.
+_TELLING: tuple[tuple[int, dict[str, Any]], ...] = (
+    (6, {"dist": "normal"}),
+    (202, {"dist": "normal", "mean": 1}),
+    (4098, {"dist": "uniform", "low": 0, "high": 1}),
+    (202, {"dist": "normal", "std": 0.002}),
+    (202, {"dist": "normal", "std": 50}),
+    (202, {"dist": "normal", "mean": 100}),
+)
+
+
+def _shipped(model: Case) -> list[Case]:
+    """The operator's own core cases, if it comes with any."""
+    path = shipped_cases() / f"{model.op.name}.yaml"
+    cases = load_suite(Selection([path], tags=["core"])).cases if path.is_file() else []
+    return [case for case in cases if case.op is model.op and case.dtype == model.dtype]
 
 
 def _mappings(model: Case) -> Iterator[dict[str, Any]]:
-    """The shipped core cases of the operator. For a user's operator, their own case, then ragged ones like it."""
-    if model.op.is_builtin:
-        shipped = load_suite(Selection([shipped_cases() / f"{model.op.name}.yaml"], tags=["core"])).cases
-        for case in shipped:
-            if case.dtype == model.dtype and all(source.layout == "contiguous" for source in case.inputs.values()):
-                yield to_mapping(case)
+    """The shipped core cases. With none, the user's own case, then ragged ones and ones with telling inputs."""
+    if shipped := _shipped(model):
+        plain = [
+            case
+            for case in shipped
+            if all(each.view(case.slots[name].shape).is_plain for name, each in case.inputs.items())
+        ]
+        yield from map(to_mapping, plain)
         return
-    own = {key: value for key, value in to_mapping(model).items() if key not in ("inputs", "outputs", "sim")}
-    own = {key: value for key, value in own.items() if key not in ("rtol", "atol", "mismatch_ratio")}
+    own = {
+        key: value
+        for key, value in to_mapping(model).items()
+        if key not in ("outputs", "sim", "rtol", "atol", "mismatch_ratio")
+    }
+    floats = [name for name in model.inputs if model.slots[name].format.is_float]
+    # Labels and indices keep their sources.
+    kept = {name: source for name, source in own.pop("inputs", {}).items() if name not in floats}
+    own |= {"inputs": kept}
     yield own
-    for extra in (1, 2, 37, 38):
-        yield own | {"shape": [size + extra for size in model.shape]}
-        yield own | {"shape": [*model.shape[:-1], model.shape[-1] + extra]}
+    rows, last = model.shape[:-1], model.shape[-1] if model.shape else 1
+    ragged = [[size + extra for size in model.shape] for extra in (1, 2, 37, 38)] + [
+        [*rows, last + extra] for extra in (1, 2, 37, 38)
+    ]
+    yield from (own | {"shape": shape} for shape in ragged)
+    few = [min(size, 4) for size in rows]
+    for shape, source in _TELLING:
+        sources = kept | dict.fromkeys(floats[:1] if source.get("mean", 0) > 10 else floats, source)
+        yield own | {"shape": [*few, shape], "inputs": sources}
 
 
 def _loaded(mapping: dict[str, Any], op: Operator) -> Case:
-    return cases_from(mapping, {} if op.is_builtin else {op.name: op})[0]
+    return cases_from(mapping, {op.name: op})[0]
 
 
-def candidates_like(model: Case, override: ToleranceOverride, tags: Sequence[str]) -> list[Candidate]:
+def candidates_like(model: Case, override: ToleranceOverride, tags: Sequence[str]) -> list[Suggestion]:
     """Cases that might be suggested. `model` is one of the user's."""
     shared = {"tolerance": "auto", "precision": dict(model.stated_precision), "tags": list(tags)}
     candidates = []
@@ -51,7 +82,7 @@ def candidates_like(model: Case, override: ToleranceOverride, tags: Sequence[str
     return candidates
 
 
-def suggest_cases(candidates: Sequence[Candidate], survivors: Sequence[str], taken: Collection[str]) -> dict[str, str]:
+def suggest_cases(candidates: Sequence[Suggestion], survivors: Sequence[str], taken: Collection[str]) -> dict[str, str]:
     """For each survivor that some candidate catches, that candidate as YAML."""
     suggestions: dict[str, str] = {}
     # A kernel need not return optional outputs, so a case that relies on them is the last resort.

@@ -1,13 +1,17 @@
 """Running the sound kernel, and then each fault, through one case."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opbench.arrays.formats import FLOAT32
 from opbench.cases.case import Case
 from opbench.cases.inputs import make_problem
 from opbench.errors import CaseError, Declined, OpbenchError
+from opbench.formula.faults import Fault
+from opbench.formula.operator import Problem
+from opbench.formula.precision import Functions, Kept, Operands
 from opbench.judge.verdicts import Comparison, judge
-from opbench.sim.faults import simulate_fault
+from opbench.sim.faults import applicable, simulate_fault
 from opbench.sim.simulator import simulate
 
 
@@ -21,7 +25,7 @@ class Trial:
     has_warnings: bool = False
 
 
-def try_faults(case: Case, faults: Iterable[str]) -> Trial:
+def try_faults(case: Case, faults: Sequence[str]) -> Trial:
     try:
         problem = make_problem(case)
         sound = simulate(problem, case.machine).outputs
@@ -34,11 +38,16 @@ def try_faults(case: Case, faults: Iterable[str]) -> Trial:
             )
             return Trial(too_tight=". ".join(reasons))
 
+        plantable = applicable(problem) if faults else []
+
         def is_caught(fault: str) -> bool:
             outputs = simulate_fault(fault, problem, case.machine).outputs
             return not Comparison(problem, {name: outputs[name] for name in case.tolerances}, case.tolerances).passes()
 
-        return Trial(tuple(filter(is_caught, faults)), has_warnings=bool(verdict.warnings))
+        return Trial(
+            tuple(fault for fault in faults if fault in plantable and is_caught(fault)),
+            has_warnings=bool(verdict.warnings),
+        )
     except (Declined, CaseError, OpbenchError) as error:
         return Trial(not_run=str(error), is_error=not isinstance(error, Declined))
 
@@ -52,16 +61,32 @@ def changes_bits(fault: str, case: Case) -> bool:
     return any(sound[name].tobytes() != faulty[name].tobytes() for name in sound)
 
 
+def faults_of(case: Case) -> list[Fault]:
+    """The faults that can be planted in this case, which takes no inputs to tell."""
+    try:
+        return applicable(Problem(case.op, case.attributes, case.dtype, case.precision, case.slots))
+    except CaseError:
+        return []
+
+
 def why_inapplicable(fault: str, case: Case) -> str | None:
     """Why the fault is no fault in a kernel that keeps this case's promises."""
     precision = case.precision
-    if fault == "truncating-cast":
+    if fault == Fault.TRUNCATING_CAST:
         if precision.truncates:
             return "the cases promise truncation"
-        if all(case.slots[name].format.holds(precision.compute) for name in case.tolerances):
+        formats = [case.slots[name].format for name in case.tolerances]
+        if all(fmt.is_float and fmt.holds(precision.compute) for fmt in formats):
             return "no output is narrower than the compute dtype, so there is no final cast"
-    if fault in ("narrow-accumulator", "narrow-carry") and precision.accumulate.itemsize == 2:
-        return "the cases promise a 16-bit accumulator"
-    if fault == "narrow-squares" and precision.compute.itemsize == 2:
-        return "the cases promise 16-bit arithmetic"
+    if fault in (Fault.NARROW_ACCUMULATOR, Fault.NARROW_CARRY) and not precision.accumulate.holds(FLOAT32):
+        return f"the cases promise a {16 if precision.accumulate.bits == 16 else 22}-bit accumulator"
+    if fault in (Fault.NARROW_SQUARES, Fault.NARROW_INTERMEDIATE, Fault.APPROXIMATE_FUNCTION):
+        if not precision.compute.holds(FLOAT32):
+            return "the cases promise 16-bit arithmetic"
+        if precision.intermediates == Kept.STORAGE and not case.dtype.holds(FLOAT32):
+            return "the cases let intermediate values be stored"
+    if fault == Fault.APPROXIMATE_FUNCTION and precision.functions == Functions.FAST:
+        return "the cases promise fast functions"
+    if fault == Fault.NARROW_OPERANDS and precision.matmul == Operands.TF32:
+        return "the cases promise TF32"
     return None

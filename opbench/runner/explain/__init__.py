@@ -99,9 +99,10 @@ def _illustrated(
 def _inputs_at(problem: Problem, name: str, index: tuple[int, ...]) -> dict[str, tuple[float, ...]]:
     at = view_index(problem, name, index)
     inputs: dict[str, tuple[float, ...]] = {
-        label: (float(widen(np.atleast_1d(tensor[at]))[0]),) for label, tensor in aligned_inputs(problem, name).items()
+        label: (float(widen(np.atleast_1d(tensor[at]), np.float64)[0]),)
+        for label, tensor in aligned_inputs(problem, name).items()
     }
     for label, stored in reduced_inputs(problem, name, index).items():
-        values = widen(np.atleast_1d(stored))
+        values = widen(np.atleast_1d(stored), np.float64)
         inputs[label] = float(values.min()), float(values.max())
     return inputs

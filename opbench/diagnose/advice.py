@@ -1,0 +1,73 @@
+"""The mildest `precision` that would be an honest promise for a kernel that fails `auto`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opbench.arrays.formats import FLOAT32, Array
+from opbench.cases.case import Case
+from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
+from opbench.diagnose.sampling import excerpts
+from opbench.formula.emulation import Emulation
+from opbench.formula.operator import Problem
+from opbench.formula.precision import Precision
+from opbench.formula.reference import promised
+from opbench.judge.results import OutputResult
+from opbench.judge.verdicts import Comparison
+
+# How many times larger or smaller than the emulated errors a kernel's may be. It may round less often, or coarsely.
+_LARGER, _SMALLER = 4, 20
+
+
+def _changes(problem: Problem) -> Iterator[dict[str, str]]:
+    """Mildest first."""
+    dtype = problem.dtype
+    yield {"overflow": "saturate"}
+    yield {"statistics": "storage"}
+    yield {"matmul": "tf32-nearest"}
+    yield {"matmul": "tf32"}
+    yield {"functions": "fast"}
+    yield {"rounding": "truncate"}
+    if any(slot.format.is_float and slot.format.bits <= 8 for slot in problem.slots.values()):
+        yield {"accumulate": "fp22"}
+    if dtype.is_float and dtype.bits == 16:
+        yield {"intermediates": "storage"}
+        yield {"accumulate": dtype.name}
+        yield {"compute": dtype.name, "accumulate": FLOAT32.name}
+        yield {"compute": dtype.name}
+
+
+def _size(excerpt: Excerpt, actual: Array) -> float:
+    """Of the errors beyond the final cast, in today's allowances."""
+    beyond = (replace(excerpt, actual=actual).distance(excerpt.expected) - excerpt.actual_cast).clip(
+        0
+    ) / excerpt.allowed
+    return float(np.sqrt(np.square(np.nan_to_num(beyond, posinf=1e6)).mean()))
+
+
+def _reproduces(excerpt: Excerpt, precision: Precision) -> bool:
+    """Whether the formula, run in this precision, errs about as much as the kernel does."""
+    if precision.saturates != excerpt.problem.precision.saturates:
+        return any((np.abs(excerpt.expected[:, span]) > fmt.largest).any() for span, fmt in excerpt.by_output())
+    values = excerpt.evaluate(promised(excerpt.problem, excerpt.graph, precision), Emulation(precision))
+    emulated, own = _size(excerpt, excerpt.rounded(values, precision.truncates)), _size(excerpt, excerpt.actual)
+    return emulated / _SMALLER <= own <= emulated * _LARGER
+
+
+def looser_precision(
+    case: Case, problem: Problem, actual: Mapping[str, Array], outputs: Sequence[OutputResult]
+) -> dict[str, str]:
+    """Keys under which the outputs pass with no warning, so that no gross error would. Empty if there are none."""
+    with np.errstate(all="ignore"):
+        excerpt = next(excerpts(problem, actual, outputs), None)
+        if excerpt is None or excerpt.cost(excerpt.graph, is_fresh=True) > 8 * AFFORDABLE:
+            return {}
+        for change in _changes(problem):
+            precision = Precision.stated({**case.stated_precision, **change}, problem.dtype)
+            if precision == problem.precision or not _reproduces(excerpt, precision):
+                continue
+            changed = Comparison(replace(problem, precision=precision), actual, case.tolerances)
+            if changed.passes() and not changed.verdict().warnings:
+                return change
+    return {}

@@ -1,0 +1,82 @@
+"""Roundings that cannot be replayed, recognised by where the errors are large and how large they are."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from opbench.arrays.formats import Array
+from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
+from opbench.diagnose.matching import cause_at
+from opbench.formula.budget.looks import sample_scales
+from opbench.formula.emulation import Emulation
+from opbench.formula.faults import Fault
+from opbench.formula.graph import ADDS_UP, Kind, ordered
+from opbench.formula.mutations.sites import Evidence, Mutation
+from opbench.judge.results import Cause
+
+_SAMPLES = 6
+_FEWEST_ELEMENTS = 64
+_ROUNDINGS = (Fault.NARROW_INTERMEDIATE, Fault.NARROW_OPERANDS, Fault.NARROW_SQUARES, Fault.APPROXIMATE_FUNCTION)
+# How much larger than the sampled errors a kernel's may be. An accumulator's depend on how often it is rounded.
+_SIZES = {Fault.NARROW_ACCUMULATOR: (1 / 16, 6.0), Fault.APPROXIMATE_FUNCTION: (1 / 16, 4.0)}
+_USUAL_SIZES = (0.6, 1.7)
+
+
+@dataclass(frozen=True)
+class _Score:
+    mutation: Mutation
+    likelihood: float
+    # The kernel's errors over the sampled ones.
+    size: float
+    # Whether the errors, in those units, look like noise.
+    fits: bool
+
+
+def _variances(excerpt: Excerpt, mutation: Mutation, samples: int) -> Array:
+    graph = mutation.build(mutation.numbers[0])
+    own = set(ordered(excerpt.graph.values()))
+    narrow = [node for node in ordered(graph.values()) if node not in own]
+    narrow = [node for node in narrow if node.kind is Kind.ROUND or (node.kind in ADDS_UP and node.detail.format)]
+    emulations = (Emulation(excerpt.problem.precision, sample_scales(narrow, each)) for each in range(samples))
+    errors = [excerpt.evaluate(graph, each, narrow) - excerpt.expected for each in emulations]
+    return np.asarray(np.square(np.nan_to_num(errors, posinf=0, neginf=0)).mean(axis=0))
+
+
+def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None:
+    squares = np.square(excerpt.error[usable])
+    floor = (np.square(excerpt.actual_cast) / 3 + np.square(excerpt.sound_noise / 2))[usable]
+    low, high = _SIZES.get(mutation.fault, _USUAL_SIZES)
+    # One sample rules out most of them.
+    rough = np.mean((squares / floor - 1).clip(0)) / np.mean(_variances(excerpt, mutation, 1)[usable] / floor)
+    if not (low / 4) ** 2 < rough < (high * 4) ** 2:
+        return None
+    variances = _variances(excerpt, mutation, _SAMPLES)[usable]
+    sizes = np.geomspace(low, high, 12)[:, None]
+    spread = np.square(sizes) * variances + floor
+    # Student's t, since the variances come from few samples.
+    likelihoods = (-np.log(spread) / 2 - (_SAMPLES + 1) / 2 * np.log1p(squares / (_SAMPLES * spread))).sum(axis=1)
+    best = int(likelihoods.argmax())
+    deviations, telling = np.sqrt(squares / spread[best]), spread[best] > 2 * floor
+    is_noise = telling.sum() >= _FEWEST_ELEMENTS // 2 and 0.5 < np.median(deviations[telling]) < 0.95
+    fits = is_noise and np.mean(deviations > 5) < 0.015 and np.median(deviations[excerpt.suspects[usable]]) < 4
+    return _Score(mutation, float(likelihoods[best]), float(sizes[best, 0]), bool(fits))
+
+
+def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cause]:
+    """The fault whose sampled errors are likeliest to be the kernel's, if clearly so and if they look alike."""
+    usable = np.isfinite(excerpt.error) & np.isfinite(excerpt.sound_noise) & (excerpt.actual_cast > 0)
+    if usable.sum() < _FEWEST_ELEMENTS or not usable[excerpt.suspects].mean() > 0.99:
+        return []
+    if excerpt.cost(excerpt.graph, is_fresh=True) > AFFORDABLE:
+        return []
+    tried = (each for each in mutations if each.evidence is Evidence.NOISE or each.fault in _ROUNDINGS)
+    scores = sorted(filter(None, (_score(excerpt, each, usable) for each in tried)), key=lambda each: -each.likelihood)
+    if not scores or not (best := scores[0]).fits:
+        return []
+    rival = next((each for each in scores if each.mutation.fault is not best.mutation.fault), None)
+    if rival and best.likelihood - rival.likelihood < max(8, usable.sum() / 100):
+        return []
+    what = best.mutation.described(best.mutation.numbers[0])
+    evidence = f"the errors are large just where {what} makes them, and {best.size:.2g} times its size"
+    return [cause_at(best.mutation.place, best.mutation.fault, evidence)]

@@ -1,0 +1,221 @@
+"""Which axes of a graph are independent, and so how to evaluate it in blocks sized by its largest value.
+
+A plan loops over some axes of its targets. A reduction across such an axis is worked out beforehand, whole, by a
+plan of its own. So every sum sees all its terms at once, and no result depends on the blocks.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, product
+from operator import mul
+from typing import TypeAlias
+
+from opbench.arrays import blocks
+from opbench.arrays.formats import Array, Shape
+from opbench.formula.graph import ELEMENTWISE, REDUCTIONS, Kind, Node, Type, ordered
+
+# For each axis of a node, the loop that cuts it, or None.
+Cut: TypeAlias = tuple[int | None, ...]
+Part: TypeAlias = tuple[Node, Cut]
+# For each loop, the indices of one block.
+Region: TypeAlias = tuple[slice | Array, ...]
+
+# A product reads all of one operand for each block, so its blocks are larger.
+_PRODUCT_BLOCKS = 4
+
+
+def _aligned(arg: Shape, result: Shape) -> list[int | None]:
+    """As broadcasting lines the axes up."""
+    return [axis if size == result[axis] else None for axis, size in enumerate(arg, len(result) - len(arg))]
+
+
+def _axes_by_stride(shape: Shape) -> list[tuple[int, int]]:
+    return list(zip(accumulate(shape, mul, initial=1), shape, strict=False))
+
+
+def followed(node: Node) -> list[list[int | None]]:
+    """For each axis of each argument, the result's axis that runs in step with it, or None if all of it is needed."""
+    kind, rank = node.kind, len(node.shape)
+    if kind is Kind.TRANSPOSE:
+        return [[node.detail.index(axis) for axis in range(rank)]]
+    if kind is Kind.RESHAPE:
+        places = {key: axis for axis, key in enumerate(_axes_by_stride(node.shape))}
+        return [[places.get(key) for key in _axes_by_stride(node.args[0].shape)]]
+    if kind is Kind.MATMUL:
+        a, b = (_aligned(each.shape[:-2], node.shape[:-2]) for each in node.args)
+        return [[*a, rank - 2, None], [*b, None, rank - 1]]
+    if kind is Kind.CALL:
+        rows = zip(node.args, node.detail.has_rows, strict=True)
+        return [[0 if has_rows and not axis else None for axis in range(len(each.shape))] for each, has_rows in rows]
+    maps = [_aligned(each.shape, node.shape) for each in node.args]
+    if kind not in ELEMENTWISE and kind is not Kind.BROADCAST:
+        for each in maps[:1] if kind is Kind.GATHER else maps:
+            each[node.axis] = None
+    return maps
+
+
+def _is_divisible(node: Node, cut: Cut) -> bool:
+    """Whether the node can be worked out for only some indices of the axes that are cut."""
+    if node.kind in ELEMENTWISE or not node.args or node.kind is Kind.BROADCAST:
+        return True
+    reached = {axis for each in followed(node) for axis in each}
+    return all(loop is None or axis in reached for axis, loop in enumerate(cut))
+
+
+def _reduces(node: Node) -> bool:
+    is_lookup = node.kind in (Kind.GATHER, Kind.SCATTER_ADD) and node.args[0].size > node.size
+    return node.kind in REDUCTIONS or node.kind is Kind.MATMUL or (is_lookup and node.type is not Type.STORED)
+
+
+def part_shape(part: Part, region: Region) -> Shape:
+    def length(indices: slice | Array) -> int:
+        return indices.stop - indices.start if isinstance(indices, slice) else len(indices)
+
+    node, cut = part
+    return tuple(size if loop is None else length(region[loop]) for size, loop in zip(node.shape, cut, strict=True))
+
+
+def take(array: Array, cut: Cut, region: Region) -> Array:
+    for axis, loop in enumerate(cut):
+        if loop is not None:
+            array = array[(*[slice(None)] * axis, region[loop])]
+    return array
+
+
+class Plan:
+    """`steps` has each part that a block needs, in order, with its arguments, or None if it is cut from a whole."""
+
+    def __init__(self, targets: Sequence[Part], in_one_block: bool = False) -> None:
+        self._in_one_block = in_one_block
+        self.targets = list(targets)
+        first, cut = targets[0]
+        self.lengths = [first.shape[cut.index(loop)] for loop in range(len(cut) - cut.count(None))]
+        # Whether the blocks share no reduction or scan, so that a few of them cost only their share of the work.
+        self.is_free = True
+        nodes = ordered((node for node, _ in targets))
+        self._tensor_size = max(first.size, *(node.size for node in nodes if not node.args), 0)
+        cuts: dict[Node, dict[Cut, None]] = {}
+        for node, cut in targets:
+            cuts.setdefault(node, {})[cut] = None
+        steps: dict[Part, list[Part] | None] = {}
+        for node in reversed(nodes):
+            for cut in cuts.get(node, ()):
+                if self._comes_whole(node, cut):
+                    steps[node, cut] = None
+                    continue
+                steps[node, cut] = args = self._arguments(node, cut)
+                for arg, own in args:
+                    cuts.setdefault(arg, {})[own] = None
+        self.steps = dict(reversed(steps.items()))
+        self.wholes = list(dict.fromkeys(node for (node, _), args in self.steps.items() if args is None and node.args))
+
+    def _arguments(self, node: Node, cut: Cut) -> list[Part]:
+        if not self.lengths:
+            return [(arg, (None,) * len(arg.shape)) for arg in node.args]
+        pairs = zip(node.args, followed(node), strict=True)
+        return [(arg, tuple(None if axis is None else cut[axis] for axis in axes)) for arg, axes in pairs]
+
+    def _comes_whole(self, node: Node, cut: Cut) -> bool:
+        if not node.args:
+            return True
+        loops = len(cut) - cut.count(None)
+        is_shared = (
+            loops < len(self.lengths)
+            if self.lengths
+            else node.largest > blocks.BLOCK_ELEMENTS and not self._in_one_block
+        )
+        if (loops and not _is_divisible(node, cut)) or (
+            is_shared and _reduces(node) and (node, cut) not in self.targets
+        ):
+            self.is_free &= node.type is Type.STORED
+            return True
+        if self.lengths and not loops and 1 < node.size <= self._tensor_size:
+            self.is_free &= not any(map(_reduces, ordered([node])))
+            return True
+        return False
+
+    def _unit_size(self, part: Part) -> int:
+        return math.prod(size for size, loop in zip(part[0].shape, part[1], strict=True) if loop is None)
+
+    @cached_property
+    def peak(self) -> int:
+        """The most elements of any value when each loop takes one index. Wholes the size of a tensor do not count."""
+        computed = [part for part, args in self.steps.items() if args is not None and part[0].type is not Type.STORED]
+        wholes = [node.size for node in self.wholes if node.size > self._tensor_size and node.type is not Type.STORED]
+        return max(1, *map(self._unit_size, [*computed, *self.targets]), *wholes)
+
+    @cached_property
+    def last_uses(self) -> dict[Part, list[Part]]:
+        """The values that each step is the last to need."""
+        last = {arg: part for part, args in self.steps.items() for arg in args or () if arg not in self.targets}
+        freed: dict[Part, list[Part]] = {}
+        for arg, part in last.items():
+            freed.setdefault(part, []).append(arg)
+        return freed
+
+    def regions(self) -> list[Region]:
+        if not self.lengths:
+            return [()]
+        inner = len(self.lengths) - 1
+        parts = [part for part, args in self.steps.items() if inner in part[1] and part[0].type is not Type.STORED]
+        step = max(_block_size(self.targets[0][0]) // max(1, *map(self._unit_size, parts)), 1)
+        count = -(-self.lengths[inner] // step)
+        steps = [*[1] * inner, -(-self.lengths[inner] // count)]
+        return list(product(*map(blocks.spans, self.lengths, steps)))
+
+    def cut_like(self, node: Node) -> Cut | None:
+        """The cut of another node that shares this plan's blocks, if it has an axis for each loop."""
+        own = {(each, axis): loop for each, cut in self.steps for axis, loop in enumerate(cut) if loop is not None}
+        found: dict[int, int] = {}
+        for axis in _divisible_axes(node):
+            for each, cut in Plan([(node, cut_of(node, [axis]))]).steps:
+                if 0 in cut and (loop := own.get((each, cut.index(0)))) is not None:
+                    found.setdefault(loop, axis)
+        axes = [found[loop] for loop in sorted(found)]
+        return cut_of(node, axes) if len(set(axes)) == len(self.lengths) else None
+
+
+def cut_of(node: Node, axes: Sequence[int]) -> Cut:
+    return tuple(axes.index(axis) if axis in axes else None for axis in range(len(node.shape)))
+
+
+def _divisible_axes(node: Node) -> list[int]:
+    return [axis for axis, size in enumerate(node.shape) if size > 1 and _is_divisible(node, cut_of(node, [axis]))]
+
+
+def _block_size(node: Node) -> int:
+    has_product = any(each.kind is Kind.MATMUL for each in ordered([node]))
+    return blocks.BLOCK_ELEMENTS * (_PRODUCT_BLOCKS if has_product else 1)
+
+
+def independent_axes(node: Node, enough: int = 0) -> Mapping[int, bool]:
+    """The axes that are worth cutting, until no value exceeds `enough` elements, and whether each is free."""
+    is_free = {axis: Plan([(node, cut_of(node, [axis]))]).is_free for axis in _divisible_axes(node)}
+    chosen: dict[int, bool] = {}
+    peak = node.largest
+    for axis in sorted(is_free, key=lambda axis: not is_free[axis]):
+        if peak <= enough:
+            break
+        # What is reduced across the axis has values at least as long as it.
+        after = max(Plan([(node, cut_of(node, [*chosen, axis]))]).peak, 0 if is_free[axis] else node.shape[axis])
+        if 2 * after <= peak or (is_free[axis] and not enough):
+            chosen[axis], peak = is_free[axis], after
+    return chosen
+
+
+def plans(nodes: Sequence[Node]) -> Iterator[Plan]:
+    """Few plans that together give all these nodes."""
+    waiting = sorted(dict.fromkeys(nodes), key=lambda node: (-node.largest, -node.size))
+    while waiting:
+        first = waiting.pop(0)
+        if first.largest <= blocks.BLOCK_ELEMENTS:
+            yield Plan([(node, cut_of(node, [])) for node in (first, *waiting)])
+            return
+        plan = Plan([(first, cut_of(first, list(independent_axes(first, _block_size(first)))))])
+        for node in list(waiting):
+            cut = plan.cut_like(node) if plan.lengths or not independent_axes(node, _block_size(node)) else None
+            if cut is not None and (joint := Plan([*plan.targets, (node, cut)])).peak <= 2 * plan.peak + 1024:
+                plan = joint
+                waiting.remove(node)
+        yield plan

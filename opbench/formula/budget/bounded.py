@@ -1,0 +1,151 @@
+"""A value with a bound on its error, and the assumptions under which the bound is worked out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opbench.arrays.formats import FLOAT16, Array, Format
+from opbench.formula.graph import Node
+from opbench.formula.precision import Precision
+
+# A number, or an array that broadcasts against the value.
+Bound: TypeAlias = Any
+
+
+class Look(Enum):
+    # Cheap and tight. Most elements of a sound kernel pass it.
+    FIRST = auto()
+    # With sums really carried out, and without the rounding points whose noise is sampled.
+    SECOND = auto()
+    # Every error at its largest and of the same sign.
+    WORST = auto()
+
+
+@dataclass(frozen=True)
+class Model:
+    precision: Precision
+    look: Look = Look.FIRST
+
+    @cached_property
+    def unit(self) -> float:
+        return self.precision.compute.unit_roundoff
+
+    @cached_property
+    def tiny(self) -> float:
+        return underflow(self.precision.compute)
+
+    @property
+    def measures(self) -> bool:
+        return self.look is not Look.FIRST
+
+    @property
+    def conversion(self) -> float:
+        """The relative error of moving a value between the compute and accumulate dtypes."""
+        compute, accumulate = self.precision.compute, self.precision.accumulate
+        return 0.0 if compute == accumulate else max(compute.unit_roundoff, accumulate.unit_roundoff)
+
+    def step(self, value: Array, relative: Bound, *absolute: Bound) -> "Bounded":
+        """The result of one more operation."""
+        return Bounded(value, relative, plus(self.tiny, *absolute))
+
+
+def underflow(fmt: Format) -> float:
+    """What one step can lose near zero. Chips flush subnormals, except those of float16 and narrower."""
+    return fmt.smallest_subnormal / 2 if fmt.max_exponent <= FLOAT16.max_exponent else fmt.smallest_normal
+
+
+def spread(terms: Node) -> float:
+    """How many root-sum-squares of its terms' bounds the first look allows a sum.
+
+    One rounding errs by about half its bound, so 2.5 is five deviations. Bounds of several in a row are looser already.
+    """
+    return (1.0, 2.5, 1.5)[min(terms.points, 2)]
+
+
+def is_zero(bound: Bound) -> bool:
+    return isinstance(bound, float) and bound == 0
+
+
+def plus(*bounds: Bound) -> Bound:
+    """Add bounds, the small ones first, so that few additions run at full size."""
+    terms = sorted((each for each in bounds if not is_zero(each)), key=lambda each: getattr(each, "size", 0))
+    return sum(terms[1:], terms[0]) if terms else 0.0
+
+
+def times(first: Bound, second: Bound) -> Bound:
+    return 0.0 if is_zero(first) or is_zero(second) else first * second
+
+
+class Bounded:
+    """The bound is `relative * abs(value) + absolute`.
+
+    Both parts stay numbers or one value a row for as long as they can, which saves most full-size passes. A
+    condition's bound is 1 wherever a sound kernel could decide otherwise.
+    """
+
+    def __init__(self, value: Array, relative: Bound = 0.0, absolute: Bound = 0.0) -> None:
+        self.value, self.relative, self.absolute = value, relative, absolute
+        # The elements that every sound kernel computes exactly, where a later comparison needs to know.
+        self.exact: Any = False
+        # Of indices: which of some other indices would be as right.
+        self.admits: Callable[[Array], Array] | None = None
+        self._magnitude: Array | None = None
+        self._squares: Array | None = None
+        self._error: Bound = None
+
+    @property
+    def magnitude(self) -> Array:
+        if self._magnitude is None:
+            self._magnitude = np.abs(self.value, dtype=np.float64)
+        return self._magnitude
+
+    @property
+    def squares(self) -> Array:
+        if self._squares is None:
+            self._squares = np.square(self.value, dtype=np.float64)
+        return self._squares
+
+    @property
+    def is_exact(self) -> bool:
+        return is_zero(self.relative) and is_zero(self.absolute)
+
+    @property
+    def error(self) -> Bound:
+        """The bound as one term. An Inf or NaN value has none, and a bound that is NaN is infinite."""
+        if self._error is None:
+            error = self.absolute if is_zero(self.relative) else plus(self.relative * self.magnitude, self.absolute)
+            if not np.max(error, initial=0) < np.inf:
+                error = np.where(np.isfinite(self.value), np.fmin(error, np.inf), 0.0)
+            self._error = error
+        return self._error
+
+    @property
+    def full_error(self) -> Array:
+        return np.broadcast_to(self.error, self.value.shape)
+
+    @property
+    def decisive_error(self) -> Bound:
+        """The bound as a comparison sees it: none where the value is known to be exact."""
+        return self.error if self.exact is False else np.where(self.exact, 0.0, self.error)
+
+    def moved(self, move: Callable[[Array], Array]) -> "Bounded":
+        if np.ndim(self.relative) == 0 and np.ndim(self.absolute) == 0:
+            result = Bounded(move(self.value), self.relative, self.absolute)
+        else:
+            result = Bounded(move(self.value), absolute=move(self.full_error))
+        if self.exact is not False:
+            result.exact = move(np.broadcast_to(self.exact, self.value.shape))
+        if (admits := self.admits) is not None:
+            places = move(np.arange(self.value.size).reshape(self.value.shape))
+
+            def admits_moved(indices: Array) -> Array:
+                whole = np.full(self.value.shape, -1)
+                whole.flat[places] = indices
+                return admits(whole).take(places)
+
+            result.admits = admits_moved
+        return result

@@ -1,0 +1,117 @@
+"""The budget as an interpreter: each node's value, with a bound from the rule for its kind."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from opbench.arrays.formats import Array, Shape, round_to
+from opbench.errors import CaseError
+from opbench.formula.budget import choices, elementwise, products, sums
+from opbench.formula.budget.bounded import Bound, Bounded, Model
+from opbench.formula.graph import MOVES, Graph, Kind, Node, Type, behind, ordered
+from opbench.formula.values import Values, mover, value_of
+
+RULES: dict[Kind, Callable[..., Bounded]] = {
+    Kind.LOAD: elementwise.load,
+    Kind.ADD: elementwise.add,
+    Kind.SUBTRACT: elementwise.subtract,
+    Kind.MULTIPLY: elementwise.multiply,
+    Kind.DIVIDE: elementwise.divide,
+    Kind.NEGATIVE: elementwise.same_size,
+    Kind.ABSOLUTE: elementwise.same_size,
+    Kind.SQRT: elementwise.sqrt,
+    Kind.POWER: elementwise.power,
+    Kind.FUNCTION: elementwise.function,
+    Kind.CONVERT: elementwise.convert,
+    Kind.MAY_ROUND: elementwise.may_round,
+    Kind.SLACK: elementwise.slack,
+    **dict.fromkeys((Kind.MAXIMUM, Kind.MINIMUM, Kind.MAX, Kind.MIN, Kind.SCAN_MAX, Kind.SORT), choices.extreme),
+    Kind.SIGN: choices.sign,
+    Kind.COMPARE: choices.compare,
+    Kind.DISCRETE: choices.discrete,
+    Kind.WHERE: choices.where,
+    Kind.ROUND: choices.on_a_grid,
+    Kind.ARGMAX: choices.ranks,
+    Kind.ARGSORT: choices.ranks,
+    Kind.GATHER: choices.gather,
+    Kind.CONCATENATE: choices.concatenate,
+    Kind.SUM: sums.total,
+    Kind.MEAN: sums.total,
+    Kind.SCAN: sums.scan,
+    Kind.PRODUCT: sums.product,
+    Kind.SCAN_PRODUCT: sums.product,
+    Kind.SCATTER_ADD: sums.scatter_add,
+    Kind.MATMUL: products.matmul,
+}
+_RANKS = (Kind.ARGMAX, Kind.ARGSORT)
+_DECISIONS = (Kind.COMPARE, Kind.SIGN, Kind.ROUND, Kind.DISCRETE, *_RANKS)
+
+
+class Budget(Values):
+    """`ignored` are rounding points that count as exact."""
+
+    def __init__(self, model: Model, graph: Graph, ignored: Collection[Node] = ()) -> None:
+        super().__init__()
+        self._model, self._ignored = model, ignored
+        every = ordered(graph.values())
+        every += ordered(node.detail[1] for node in every if node.kind is Kind.TABLE)
+        self._decided_on = set(ordered(arg for node in every if node.kind in _DECISIONS for arg in node.args))
+        self._results = {behind(node) for node in graph.values()}
+
+    def constant(self, node: Node, array: Array) -> Bounded:
+        if node.type is not Type.FLOAT:
+            return Bounded(array)
+        if not node.shape:
+            return Bounded(array, absolute=_number_error(float(array), self._model))
+        # A table that the formula works out, such as RoPE's frequencies, is a power or the like in a kernel.
+        size = np.abs(array)
+        return Bounded(array, absolute=_inexact(array, self._model, elementwise.power_roundoff(self._model, size, 1)))
+
+    def apply(self, node: Node, shape: Shape, args: Sequence[Any]) -> Any:
+        kind = node.kind
+        if kind in MOVES:
+            return self.moved(args[0], mover(node, shape))
+        if kind is Kind.TABLE:
+            return self.looked_up(node, args[0])
+        if node in self._ignored:
+            return args[0]
+        value = value_of(node, shape, [each.value if isinstance(each, Bounded) else each for each in args])
+        if kind is Kind.CALL:
+            raise CaseError(node.detail.obstacle)
+        if node.type is Type.STORED:
+            return value
+        if node.type is not Type.FLOAT and kind not in _RANKS and (kind is Kind.LOAD or all(a.is_exact for a in args)):
+            return Bounded(value)
+        if kind is Kind.SUM and node in self._results:
+            return sums.total(self._model, node, value, *args, is_scaled=False)
+        result = RULES[kind](self._model, node, value, *args)
+        if node in self._decided_on and kind is not Kind.LOAD and not result.is_exact and kind is not Kind.GATHER:
+            result.exact = choices.exact_elements(self._model, node, value, *args)
+        return result
+
+    def moved(self, value: Any, move: Callable[[Array], Array]) -> Any:
+        return value.moved(move) if isinstance(value, Bounded) else move(value)
+
+    def arrays(self, value: Any) -> dict[str, Array]:
+        if not isinstance(value, Bounded):
+            return {"value": value}
+        arrays = {"value": value.value} if value.is_exact else {"value": value.value, "error": value.full_error}
+        return arrays if value.exact is False else arrays | {"exact": np.asarray(value.exact)}
+
+    def from_arrays(self, arrays: dict[str, Array]) -> Bounded:
+        whole = Bounded(arrays["value"], absolute=np.ascontiguousarray(arrays["error"]) if "error" in arrays else 0.0)
+        whole.exact = arrays.get("exact", False)
+        return whole
+
+
+def _inexact(value: Array, model: Model, relative: Bound) -> Bound:
+    """A constant that the compute dtype cannot hold."""
+    inexact = (round_to(value, model.precision.compute) != value) & np.isfinite(value)
+    return np.where(inexact, relative * np.abs(value) + model.tiny, 0.0) if inexact.any() else 0.0
+
+
+@lru_cache(maxsize=1 << 10)
+def _number_error(value: float, model: Model) -> float:
+    return float(_inexact(np.asarray(value), model, model.unit))

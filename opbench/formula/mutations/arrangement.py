@@ -1,0 +1,158 @@
+"""The right arithmetic on the wrong things: exchanged, left out, masked off by one, or paired with the wrong head."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from opbench.formula import nodes
+from opbench.formula.faults import Fault
+from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, Type, behind, ordered
+from opbench.formula.mutations.constants import epsilon_place, noun
+from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs, swapping_in
+from opbench.formula.traced import Traced
+
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+def _exchange(first: Node, second: Node) -> dict[Node, Change]:
+    return {first: lambda *_: second, second: lambda *_: first}
+
+
+def _outputs_exchanged(graph: Graph, first: str, second: str, number: None) -> Graph:
+    a, b = graph[first], graph[second]
+    return {**graph, first: nodes.reshape(b, a.shape), second: nodes.reshape(a, b.shape)}
+
+
+def exchanges(sites: Sites) -> Iterator[Mutation]:
+    fault = Fault.HALVES_SWAPPED
+    for node, found in sites.users.items():
+        halves = [each for each in found if each.kind is Kind.SLICE and 2 * each.size == node.size]
+        if len(halves) == 2 and halves[0].shape == halves[1].shape:
+            yield sites.mutation(fault, f"the halves of {noun(node)} read in each other's place", _exchange(*halves))
+        if node.kind is Kind.CONCATENATE and len(node.args) == 2 and node.args[0].shape == node.args[1].shape:
+            description = "two halves stored in each other's place"
+            yield sites.mutation(fault, description, [node], lambda node, _: node.with_args(*node.args[::-1]))
+    # A gate and a value may be two tensors.
+    loads = sites.of(Kind.LOAD)
+    if len(loads) == 2 and loads[0].shape == loads[1].shape and sites.of(Kind.FUNCTION) and not sites.of(*ADDS_UP):
+        yield sites.mutation(fault, f"{noun(loads[0])} and {noun(loads[1])} exchanged", _exchange(*loads))
+    for (first, a), (second, b) in combinations(sites.graph.items(), 2):
+        if sites.problem.slots[first].shape == sites.problem.slots[second].shape and a.type is b.type and a is not b:
+            build = partial(_outputs_exchanged, sites.graph, first, second)
+            yield Mutation(Fault.OUTPUTS_SWAPPED, f"{first} and {second} exchanged", build, a.place)
+
+
+def _only(place: int, node: Node, number: None) -> Any:
+    return -arg(node, 1) if place and node.kind is Kind.SUBTRACT else arg(node, place)
+
+
+def missing_terms(sites: Sites) -> Iterator[Mutation]:
+    """A term of a sum, or a factor of a product, left out everywhere or from some of the places that use it."""
+    for node in [*reversed(sites.of(Kind.SUBTRACT, Kind.ADD)), *reversed(sites.of(Kind.MULTIPLY, Kind.DIVIDE))]:
+        is_sum = node.kind in (Kind.ADD, Kind.SUBTRACT)
+        if epsilon_place(sites, node) is not None or behind(node.args[1]).kind is Kind.MAX or len(set(node.args)) == 1:
+            continue
+        for kept in (0,) if node.kind is Kind.DIVIDE else (0, 1):
+            dropped = node.args[1 - kept]
+            # A constant factor that is missing is a wrong constant.
+            if not is_sum and any(number_in(each) is not None for each in node.args):
+                continue
+            what = f"the formula without {noun(dropped)} as a {'term' if is_sum else 'factor'}"
+            yield sites.mutation(Fault.TERM_MISSING, what, [node], partial(_only, kept))
+            for group in list(runs(sites.users[node]))[1:]:
+                yield sites.mutation(Fault.TERM_MISSING, f"{what} here", group, swapping_in(node, partial(_only, kept)))
+        if is_sum and node.args[0].kind in (Kind.ADD, Kind.SUBTRACT):
+            yield sites.mutation(
+                Fault.TERM_MISSING, "the formula without two terms", [node], lambda node, _: arg(node.args[0])
+            )
+
+
+def _is_range(node: Node) -> bool:
+    return (
+        node.kind is Kind.CONSTANT
+        and node.size > 0
+        and bool(node.shape)
+        and bool((np.diff(node.detail.reshape(-1) * 1) == 1).all())
+    )
+
+
+def _slid(node: Node, by: int) -> Any:
+    columns = np.clip(np.arange(node.shape[-1]) - by, 0, node.shape[-1] - 1)
+    slid = node.detail[..., columns]
+    # A row whose edge lies at the border takes its new end from the row before or after it.
+    if len(node.shape) > 1 and node.shape[-2] > 1:
+        rows = np.clip(np.arange(node.shape[-2]) + by, 0, node.shape[-2] - 1)
+        edge = 0 if by > 0 else -1
+        slid[..., edge] = node.detail[..., rows, edge]
+    return slid
+
+
+def masks(sites: Sites) -> Iterator[Mutation]:
+    fault = Fault.MASK_SHIFTED
+    tests = [node for node in sites.users if node.kind is Kind.COMPARE and node.detail in _ORDERINGS]
+    tests = [node for node in tests if any(map(_is_range, ordered([node])))]
+    for group in runs(tests):
+        yield sites.mutation(
+            fault,
+            "a mask that is off by {}",
+            group,
+            lambda node, by: node.detail(arg(node), arg(node, 1) + by),
+            numbers=[1, -1],
+        )
+    for node in filter(_is_range, ordered(tests)):
+        start = node.detail.reshape(-1)[0].item()
+        shifts = [1, -1, *[-start] * (abs(start) > 1)]
+        yield sites.mutation(
+            fault, "a mask whose positions are off by {}", [node], lambda node, by: node.detail + by, numbers=shifts
+        )
+    for node in sites.users:
+        is_table = node.kind is Kind.CONSTANT and bool(node.shape) and node.shape[-1] > 1
+        if is_table and (node.type is Type.BOOL or (node.detail < -1e4).any()):
+            yield sites.mutation(fault, "a mask that is off by {}", [node], _slid, numbers=[1, -1])
+
+
+def _group_size(node: Node) -> int:
+    """How many times in a row a gather repeats each element of its axis, or 0."""
+    if node.kind is not Kind.GATHER or (picks := behind(node.args[1])).kind is not Kind.CONSTANT or node.length < 2:
+        return 0
+    size = picks.size // node.length
+    return size if size > 1 and np.array_equal(picks.detail.reshape(-1), np.repeat(np.arange(node.length), size)) else 0
+
+
+def _in_turn(node: Node, number: None) -> Node:
+    picks = np.arange(node.args[1].size).reshape(node.args[1].shape) % node.length
+    return node.with_args(node.args[0], nodes.constant(picks))
+
+
+def _added_in_turn(node: Node, number: None) -> Any:
+    before, (groups, size), after = np.split(node.args[0].shape, [node.axis - 1, node.axis + 1])
+    return arg(node).reshape(*before, size, groups, *after).sum(node.axis - 1).reshape(node.shape)
+
+
+def head_mappings(sites: Sites) -> Iterator[Mutation]:
+    fault = Fault.HEADS_MISMAPPED
+    repeats = [node for node in sites.users if _group_size(node) and node.axis < len(node.shape) - 2]
+    sums = [
+        node for node in sites.of(Kind.SUM) if node.args[0].kind is Kind.RESHAPE and 0 < node.axis < len(node.shape) - 2
+    ]
+    for group in runs(repeats):
+        description = "query head h paired with key head h % G, not h // (H/G),"
+        yield sites.mutation(
+            fault, description, {**dict.fromkeys(group, _in_turn), **dict.fromkeys(sums, _added_in_turn)}
+        )
+        description = "every query head paired with the first key head"
+        yield sites.mutation(
+            fault, description, group, lambda node, _: node.with_args(node.args[0], (arg(node, 1) * 0).node)
+        )
+    for group in runs(sums):
+        for which, span in (("first", slice(1)), ("last", slice(-1, None))):
+            description = f"only the {which} query head of each group, where all must be added,"
+            yield sites.mutation(
+                fault,
+                description,
+                group,
+                lambda node, _, span=span: Traced(nodes.sliced(node.args[0], node.axis, span)),
+            )

@@ -1,0 +1,138 @@
+"""Wrong numbers: epsilons, attributes, coefficients and scales."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opbench.arrays.formats import FLOAT16, round_to
+from opbench.formula import nodes
+from opbench.formula.faults import Fault
+from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, behind
+from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, number_in
+from opbench.formula.trace import traced
+from opbench.formula.traced import Traced
+
+_LARGEST_EPSILON = 0.1
+_PLANTED_FACTOR = 1.01
+
+
+def epsilon_place(sites: Sites, node: Node) -> int | None:
+    """Which operand of a sum is a small number that keeps a root, a divisor or a logarithm from zero."""
+    if node.kind not in (Kind.ADD, Kind.MAXIMUM):
+        return None
+    guards = [
+        user
+        for user in sites.consumers(node)
+        if user.kind in (Kind.SQRT, Kind.POWER)
+        or user.detail == "log"
+        or (user.kind is Kind.DIVIDE and behind(user.args[1]) is node)
+    ]
+    named = [value for name, value in sites.problem.attributes.items() if name in ("eps", "epsilon")]
+    values = [number_in(each) for each in node.args]
+    small = [
+        at
+        for at, value in enumerate(values)
+        if value is not None and (0 <= value <= _LARGEST_EPSILON or value in named)
+    ]
+    return small[0] if guards and small else None
+
+
+def _outside_root(epsilon: float, place: int, node: Node, number: None) -> Any:
+    root = np.sqrt(arg(behind(node.args[0]), 1 - place)) + epsilon
+    return root if node.kind is Kind.SQRT else root ** (2 * arg(node, 1))
+
+
+def epsilons(sites: Sites) -> Iterator[Mutation]:
+    for node in sites.of(Kind.ADD, Kind.MAXIMUM):
+        if (place := epsilon_place(sites, node)) is None:
+            continue
+        asked = number_in(node.args[place]) or 0.0
+
+        def with_epsilon(node: Node, number: float, place: int = place) -> Node:
+            return node.with_args(node.args[1 - place], nodes.constant(number))
+
+        yield sites.mutation(Fault.EPS_DROPPED, "the formula with no epsilon", [node], with_epsilon, numbers=[0.0])
+        kept = float(round_to(np.float64(asked), FLOAT16))
+        if asked < FLOAT16.smallest_normal and abs(kept - asked) > asked / 100:
+            description = "an epsilon that underflows to {} in float16"
+            yield sites.mutation(Fault.EPS_DROPPED, description, [node], with_epsilon, numbers=[kept])
+        if node.kind is not Kind.ADD:
+            continue
+        if roots := [user for user in sites.consumers(node) if user.kind in (Kind.SQRT, Kind.POWER)]:
+            yield sites.mutation(
+                Fault.EPS_OUTSIDE_ROOT, "sqrt(v)+eps, not sqrt(v+eps)", roots, partial(_outside_root, asked, place)
+            )
+        elif behind(node.args[1 - place]).kind is Kind.SQRT:
+
+            def inside(node: Node, number: float, place: int = place) -> Any:
+                return np.sqrt(np.square(arg(node, 1 - place)) + number)
+
+            yield sites.mutation(
+                Fault.EPS_OUTSIDE_ROOT, "sqrt(v+eps), not sqrt(v)+eps", [node], inside, numbers=[asked]
+            )
+
+
+def _with_attribute(sites: Sites, name: str, value: Any) -> Graph:
+    graph = traced(replace(sites.problem, attributes={**sites.problem.attributes, name: value}))
+    return {output: nodes.reshape(graph[output], node.shape) for output, node in sites.graph.items()}
+
+
+def choices(sites: Sites) -> Iterator[Mutation]:
+    """The mistakes that an operator declares on its attributes."""
+    for each in sites.problem.op.attributes:
+        asked = sites.problem.attributes[each.name]
+        for other in [value for value in each.choices or (True, False) if value != asked and each.fault]:
+            description = f"{each.name}: {str(other).lower()} where the case asks for {str(asked).lower()}"
+            build = partial(_with_attribute, sites, each.name)
+            yield Mutation(Fault(each.fault), description, build, next(iter(sites.graph.values())).place, [other])
+
+
+def _fitted(original: float, is_plantable: bool = False) -> dict[str, Any]:
+    return {
+        "evidence": Evidence.FITTED,
+        "original": original,
+        "numbers": [original * _PLANTED_FACTOR],
+        "is_plantable": is_plantable,
+    }
+
+
+def numbers(sites: Sites) -> Iterator[Mutation]:
+    """Each attribute and constant as another number, and each value times one."""
+    fault, constants = Fault.WRONG_CONSTANT, [each for each in sites.of(Kind.CONSTANT) if not each.shape]
+    for name, asked in sites.problem.attributes.items():
+        if isinstance(asked, float) and asked and np.isfinite(asked):
+            place = next((each.place for each in constants if each.detail == asked), None)
+            build = partial(_with_attribute, sites, name)
+            yield Mutation(fault, f"{name} = {{}}, not {asked:.4g},", build, place, **_fitted(asked))
+    for node in constants:
+        if (value := float(node.detail)) and np.isfinite(value):
+            is_factor = any(user.kind in (Kind.MULTIPLY, Kind.DIVIDE) for user in sites.users[node])
+            description = f"{{}} in place of the constant {value:.4g}"
+            yield sites.mutation(fault, description, [node], lambda node, number: number, **_fitted(value, is_factor))
+
+    def scaled(node: Node, number: float) -> Any:
+        return Traced(node) * number
+
+    for name, node in sites.graph.items():
+        if node.type.value == "float64" and node.kind not in (Kind.ROUND, Kind.CALL):
+            yield sites.mutation(fault, f"{name} times {{}}", [node], scaled, **_fitted(1.0, True))
+    terms = [each for node in sites.of(Kind.ADD, Kind.SUBTRACT, Kind.FUNCTION, Kind.MAX) for each in node.args]
+    for node in dict.fromkeys([*sites.of(*ADDS_UP, Kind.FUNCTION), *terms]):
+        if node.kind is not Kind.CONSTANT and node not in sites.outputs:
+            yield sites.mutation(fault, f"{noun(node)} times {{}}", [node], scaled, **_fitted(1.0))
+
+
+def noun(node: Node) -> str:
+    """What a reader of the formula would call this value."""
+    node = behind(node, Kind.LOAD, Kind.GATHER)
+    if node.kind in (Kind.INPUT, Kind.FUNCTION):
+        return str(node.detail[0]) if node.kind is Kind.INPUT else f"the {node.detail}"
+    words = {
+        Kind.ADD: "sum", Kind.SUBTRACT: "difference", Kind.MULTIPLY: "product", Kind.DIVIDE: "quotient",
+        Kind.SQRT: "square root", Kind.MATMUL: "matrix product", Kind.MAX: "maximum", Kind.MIN: "minimum",
+        Kind.WHERE: "chosen value",
+    }  # fmt: skip
+    return f"the {words.get(node.kind, node.kind.name.lower())}"

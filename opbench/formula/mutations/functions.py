@@ -1,0 +1,120 @@
+"""Wrong functions: an exp without its guard, the other GELU, and fast approximations."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from opbench.arrays.formats import FLOAT16, FLOAT32, Format
+from opbench.formula.composites.activations import CUBIC, gelu_tanh
+from opbench.formula.emulation import APPROXIMATE, is_approximable
+from opbench.formula.faults import Fault
+from opbench.formula.graph import Kind, Node, behind, ordered
+from opbench.formula.marks import erf, on_grid
+from opbench.formula.mutations.constants import noun
+from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs
+from opbench.formula.points import scores_of
+from opbench.formula.traced import Traced
+
+
+def _unshifted(sites: Sites, weights: Node, fmt: Format, flushes: bool, by_reciprocal: bool) -> dict[Node, Change]:
+    def exp(node: Node, number: None) -> Any:
+        held = on_grid(Traced(node), fmt)
+        return np.where(held < fmt.smallest_normal, 0.0, held) if flushes else held
+
+    changes: dict[Node, Change] = {weights: exp, behind(behind(weights.args[0]).args[1]): lambda node, _: 0.0}
+    for user in sites.consumers(weights):
+        if user.kind is Kind.SUM:
+            changes[user] = lambda node, _: on_grid(Traced(node), FLOAT32)
+        elif user.kind is Kind.DIVIDE and by_reciprocal:
+            changes[user] = lambda node, _: arg(node) * on_grid(1 / arg(node, 1), FLOAT32)
+    return changes
+
+
+def _tanh_by_exp(node: Node, number: None) -> Any:
+    growth = on_grid(np.exp(2 * arg(node)), FLOAT32)
+    return (growth - 1) / (growth + 1)
+
+
+def _lost_beyond(limit: float, sign: int, node: Node, number: None) -> Any:
+    u: Any = Traced(behind(node.args[0], Kind.NEGATIVE, Kind.ABSOLUTE))
+    return np.where((sign * u if sign else np.abs(u)) > limit, np.nan, Traced(node))
+
+
+def overflows(sites: Sites) -> Iterator[Mutation]:
+    fault, functions = Fault.EXP_OVERFLOW, sites.of(Kind.FUNCTION)
+    for weights in filter(scores_of, functions):
+        for fmt, flushes, by_reciprocal in product((FLOAT32, FLOAT16), (False, True), (False, True)):
+            changes = _unshifted(sites, weights, fmt, flushes, by_reciprocal)
+            yield sites.mutation(fault, f"exp(x) in {fmt.name} with no maximum subtracted", changes)
+    for node in functions:
+        if node.detail == "tanh":
+            yield sites.mutation(fault, "tanh as (e-1)/(e+1) with an unguarded float32 exp", [node], _tanh_by_exp)
+        # A sigmoid or a softplus is safe only with the exponent's sign that the formula has.
+        is_guarded = node.detail == "exp" and node.args[0].kind is Kind.NEGATIVE
+        if (node.detail != "tanh" and not is_guarded) or behind(
+            node.args[0], Kind.NEGATIVE, Kind.ABSOLUTE
+        ).shape != node.shape:
+            continue
+        for fmt, power, sign in product((FLOAT32, FLOAT16), (1,) if is_guarded else (2, 1, 4), (1, -1, 0)):
+            exponent = {1: "{}u", -1: "-{}u", 0: "{}|u|"}[sign].format(power if power > 1 else "")
+            description = f"a form of {noun(node)} of u that gives NaN where exp({exponent}) overflows {fmt.name}"
+            yield sites.mutation(fault, description, [node], partial(_lost_beyond, math.log(fmt.largest) / power, sign))
+
+
+def _gate(tanh: Node) -> Node | None:
+    """z, if this is GELU's tanh of a cubic in z."""
+    frontier, has_cubic = {tanh.args[0]}, False
+    for node in reversed(ordered([tanh.args[0]])):
+        is_cube = node.kind is Kind.POWER or (node.kind is Kind.MULTIPLY and len(set(node.args)) == 1)
+        if frontier == {node} and (node.kind is Kind.LOAD or (has_cubic and not is_cube)):
+            return node if has_cubic else None
+        if node in frontier and node.kind in (Kind.ADD, Kind.MULTIPLY, Kind.POWER):
+            has_cubic |= any(number_in(each) == CUBIC for each in node.args)
+            frontier = frontier - {node} | {each for each in node.args if number_in(each) is None}
+    return None
+
+
+def gelus(sites: Sites) -> Iterator[Mutation]:
+    for node in sites.of(Kind.FUNCTION):
+        if node.detail == "erf":
+            description = "the tanh GELU where the formula has erf"
+            yield sites.mutation(
+                Fault.WRONG_GELU, description, [node], lambda node, _: gelu_tanh(arg(node) * math.sqrt(2))
+            )
+        elif node.detail == "tanh" and (gate := _gate(node)):
+            description = "the erf GELU where the formula has tanh"
+            yield sites.mutation(
+                Fault.WRONG_GELU, description, [node], lambda node, _, z=gate: erf(Traced(z) / math.sqrt(2))
+            )
+
+
+def approximated(node: Node, coarse: Any) -> Any:
+    """With `coarse` applied to what the instruction gives: for a quotient, the divisor's reciprocal."""
+    return arg(node) * coarse(1 / arg(node, 1)) if node.kind is Kind.DIVIDE else coarse(Traced(node))
+
+
+def instruction(node: Node) -> str:
+    if node.kind is Kind.FUNCTION:
+        return str(node.detail)
+    return "rsqrt" if node.kind is Kind.POWER or behind(node.args[1]).kind is Kind.SQRT else "reciprocal"
+
+
+def _to_bits(direction: str, node: Node, bits: int) -> Any:
+    return approximated(node, partial(on_grid, fmt=replace(APPROXIMATE, mantissa_bits=bits), direction=direction))
+
+
+def approximations(sites: Sites) -> Iterator[Mutation]:
+    found = [node for node in sites.of(Kind.DIVIDE, Kind.POWER, Kind.FUNCTION) if is_approximable(node)]
+    others = [[node] for node in sites.of(Kind.FUNCTION) if node not in found]
+    for group in [*runs(found), *others]:
+        description = f"{' and '.join(dict.fromkeys(map(instruction, group)))} good to {{}} bits"
+        for direction in ("truncate", "nearest"):
+            details = {"numbers": [9, 10, 11, 8, 12], "is_plantable": group[0] in found}
+            yield sites.mutation(
+                Fault.APPROXIMATE_FUNCTION, description, group, partial(_to_bits, direction), **details
+            )

@@ -1,0 +1,149 @@
+"""Values, squares, operands and running sums that are kept in too few bits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT32, FP22, TF32, Format
+from opbench.formula.faults import Fault
+from opbench.formula.graph import ADDS_UP, Kind, Node, behind
+from opbench.formula.marks import on_grid
+from opbench.formula.mutations.constants import noun
+from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, runs
+from opbench.formula.mutations.sums import one_pass
+from opbench.formula.points import ROUNDING, is_held, is_softmax, squared, variance_of
+from opbench.formula.traced import Traced, node_of
+
+
+def narrowed(fmt: Format, node: Node, number: Any = None, direction: str = "nearest") -> Any:
+    return on_grid(Traced(node), fmt, direction)
+
+
+def squares(sites: Sites) -> Iterator[Mutation]:
+    for total in (node for node in sites.of(Kind.SUM, Kind.MEAN) if squared(node.args[0])):
+        square = behind(total.args[0])
+        for fmt in sites.formats:
+            ways = {
+                f"squares held in {fmt.name}": partial(narrowed, fmt),
+                f"values rounded to {fmt.name} and squared in it": lambda node, _, fmt=fmt: on_grid(
+                    np.square(on_grid(arg(node), fmt)), fmt
+                ),
+            }
+            if fmt == FLOAT16:
+                ways["squares held in float16, which stop at 65504"] = lambda node, _: on_grid(
+                    np.minimum(Traced(node), FLOAT16.largest), FLOAT16
+                )
+            for description, change in ways.items():
+                yield sites.mutation(Fault.NARROW_SQUARES, description, [square], change)
+            if variance_of(total):
+                description = f"E[x^2] - E[x]^2 with x^2 held in {fmt.name}"
+                yield sites.mutation(
+                    Fault.NARROW_SQUARES,
+                    description,
+                    [total],
+                    lambda node, _, fmt=fmt: one_pass(node, lambda x: on_grid(x * x, fmt)),
+                )
+
+
+def casts(sites: Sites) -> Iterator[Mutation]:
+    """The formula's own roundings. The final cast is no node."""
+    for node in sites.of(Kind.ROUND):
+        for direction in (
+            ("truncate", "floor")[: 2 if node.detail.format is None else 1]
+            if node.detail.direction == "nearest"
+            else ()
+        ):
+            description = f"rounding {'toward zero' if direction == 'truncate' else 'down'}"
+            yield sites.mutation(
+                Fault.TRUNCATING_CAST,
+                description,
+                [node],
+                lambda node, way: replace(node, detail=node.detail._replace(direction=way)),
+                numbers=[direction],
+            )
+
+
+def _cut_operands(fmt: Format, direction: str, node: Node, number: None) -> Node:
+    return node.with_args(*(node_of(on_grid(Traced(each), fmt, direction)) for each in node.args))
+
+
+def operands(sites: Sites) -> Iterator[Mutation]:
+    ways = [(TF32, "truncate"), (TF32, "nearest"), (BFLOAT16, "nearest"), (FLOAT16, "nearest"), (BFLOAT16, "truncate")]
+    for group in runs(sites.of(Kind.MATMUL)):
+        for fmt, direction in ways:
+            if not fmt.holds(sites.problem.dtype):
+                description = (
+                    f"a product of operands {'truncated' if direction == 'truncate' else 'rounded'} to {fmt.name}"
+                )
+                details = {"is_plantable": sites.problem.dtype.holds(FLOAT32)}
+                yield sites.mutation(
+                    Fault.NARROW_OPERANDS, description, group, partial(_cut_operands, fmt, direction), **details
+                )
+
+
+def intermediates(sites: Sites) -> Iterator[Mutation]:
+    fault, computed = Fault.NARROW_INTERMEDIATE, sites.of(*ROUNDING, *ADDS_UP, Kind.MAX)
+    tables = [node for node in sites.of(Kind.CONSTANT) if node.shape]
+
+    def would_show(node: Node) -> bool:
+        """Unlike a rounding that the formula admits, that the final cast repeats, or that has a name of its own."""
+        is_admitted = any(user.kind is Kind.MAY_ROUND for user in sites.users[node]) or is_softmax(node)
+        is_operand = any(user.kind is Kind.MATMUL for user in sites.consumers(node))
+        reaches_arithmetic = any(user.kind in (*ROUNDING, *ADDS_UP, Kind.MAXIMUM) for user in sites.consumers(node))
+        return reaches_arithmetic and not (is_admitted or is_operand or squared(node) or node in sites.outputs)
+
+    products = sites.of(Kind.MATMUL)[:1]
+    in_order = dict.fromkeys([*products, *sorted(computed, key=lambda node: node.size)[::-1]])
+    for fmt in sites.formats:
+        narrow = partial(narrowed, fmt)
+        for node in in_order:
+            description = f"{noun(node)} rounded to {fmt.name}"
+            yield sites.mutation(
+                fault, description, [node], narrow, is_plantable=would_show(node) and node.kind is not Kind.MAX
+            )
+        loads = [node for node in sites.of(Kind.LOAD) if not is_held(node, fmt)]
+        groups = [(f"{noun(node)} rounded", [node]) for node in loads + tables]
+        groups += [
+            ("the inputs rounded", loads),
+            ("every step rounded", computed),
+            ("every value rounded", loads + computed),
+        ]
+        for which, group in groups:
+            if group:
+                yield sites.mutation(fault, f"{which} to {fmt.name}", group, narrow, is_plantable=False)
+
+
+def _kept_in(fmt: Format, node: Node, step: int) -> Node:
+    return replace(node, detail=node.detail._replace(format=fmt, step=step))
+
+
+def accumulators(sites: Sites) -> Iterator[Mutation]:
+    every = sites.of(Kind.SUM, Kind.MEAN, Kind.SCAN, Kind.MATMUL)
+    products = [node for node in every if node.kind is Kind.MATMUL]
+    noise: dict[str, Any] = {"evidence": Evidence.NOISE}
+    for fmt in sites.formats:
+        kept = partial(_kept_in, fmt)
+        for group in runs(every):
+            step = 16 if any(node in products for node in group) else 1
+            which = f"{noun(group[0])} accumulated" if len(group) == 1 else "sums accumulated"
+            yield sites.mutation(
+                Fault.NARROW_ACCUMULATOR, f"{which} in {fmt.name}", group, kept, numbers=[step], **noise
+            )
+        # A loop over tiles carries a scan along its axis, and a sum across rows.
+        carried = [
+            node
+            for node in every
+            if node.kind is Kind.SCAN or (node not in products and node.axis < len(node.shape) - 1)
+        ]
+        if carried:
+            description = f"a carry rounded to {fmt.name} every {{}} terms"
+            step = 64 if carried[0].kind is Kind.SCAN else 16
+            yield sites.mutation(Fault.NARROW_CARRY, description, carried, kept, numbers=[step], **noise)
+    if products and any(slot.format.is_float and slot.format.bits <= 8 for slot in sites.problem.slots.values()):
+        description = "a product accumulated in 13 fraction bits (fp22), as Ada and Hopper do for float8,"
+        yield sites.mutation(
+            Fault.NARROW_ACCUMULATOR, description, products, partial(_kept_in, FP22), numbers=[32], **noise
+        )

@@ -1,0 +1,182 @@
+"""Wrong sums, means and scans: their counts, their padding, their tails and their carries."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opbench.formula import nodes
+from opbench.formula.faults import Fault
+from opbench.formula.graph import ELEMENTWISE, Kind, Node, Type, behind
+from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs, swapping_in, tile_sizes
+from opbench.formula.points import scores_of, squared, variance_of
+from opbench.formula.traced import Traced, node_of
+
+
+def by_length(found: Sequence[Node]) -> dict[int, list[Node]]:
+    """Loops of one length share their tiling."""
+    groups: dict[int, list[Node]] = {}
+    for node in found:
+        groups.setdefault(node.length, []).append(node)
+    return groups
+
+
+def _is_mean(sites: Sites, node: Node) -> bool:
+    numbers = [number_in(each) for user in sites.consumers(node) for each in user.args]
+    return node.kind is Kind.MEAN or any(each in (node.length, 1 / max(node.length, 1)) for each in numbers)
+
+
+def _over(node: Node, count: int) -> Any:
+    return Traced(node) * (node.length / count)
+
+
+def counts(sites: Sites) -> Iterator[Mutation]:
+    for length, means in by_length([node for node in sites.of(Kind.SUM, Kind.MEAN) if _is_mean(sites, node)]).items():
+        variances = [node for node in means if squared(node.args[0])]
+        details = {"change": _over, "numbers": [max(length - 1, 1)]}
+        if variances:
+            yield sites.mutation(Fault.UNBIASED_VARIANCE, "a variance divided by N-1", variances, **details)
+        for group in runs(means) if len(means) > 1 and sites.problem.op.is_gradient else ():
+            yield sites.mutation(Fault.UNBIASED_VARIANCE, "sums divided by N-1", group, **details)
+
+
+def one_pass(node: Node, square: Any = np.square) -> Any:
+    """A variance as E[x^2] - E[x]^2."""
+    x: Any = Traced(variance_of(node) or node.args[0])
+    mean, mean_square = (each.mean(node.axis, keepdims=True) for each in (x, square(x)))
+    return np.maximum(mean_square - mean * mean, 0) * (1 if node.kind is Kind.MEAN else node.length)
+
+
+def one_pass_variances(sites: Sites) -> Iterator[Mutation]:
+    for node in filter(variance_of, sites.of(Kind.SUM, Kind.MEAN)):
+        description = "the variance as E[x^2] - E[x]^2"
+        yield sites.mutation(Fault.ONE_PASS_VARIANCE, description, [node], lambda node, _: one_pass(node))
+
+
+def padded_lengths(length: int) -> list[int]:
+    """What a row may be padded to: the planted length first, though it may be no longer, then the others."""
+    planted, *others = dict.fromkeys(-(-length // tile) * tile for tile in [*tile_sizes(), 1 << length.bit_length()])
+    # Only a fixed block, which is a power of two, is far longer than its row.
+    longest = {True: max(4 * length, 4096), False: max(2 * length, 512)}
+    return [planted, *(each for each in others if length < each <= longest[each.bit_count() == 1])]
+
+
+def _in_padding(node: Node, axis: int) -> Node:
+    """The value beyond the end of an axis, counted from the last, where the inputs are zeros and nothing is masked."""
+    if len(node.shape) < -axis or node.shape[axis] == 1:
+        return node
+    if node.type is not Type.FLOAT or node.kind is Kind.LOAD or node.kind not in ELEMENTWISE:
+        return nodes.converted(nodes.constant(node.type is Type.BOOL), node.type)
+    return nodes.elementwise(node.kind, [_in_padding(each, axis) for each in node.args], node.type, node.detail)
+
+
+def _padded(with_terms: bool, with_count: bool, node: Node, padded: int) -> Any:
+    result: Any = Traced(node)
+    extra: Any = Traced(_in_padding(node.args[0], node.axis - len(node.shape)))
+    if padded == node.length:
+        return result
+    if node.kind is Kind.MAX:
+        return np.maximum(result, extra)
+    if with_terms:
+        result = result + extra * ((padded - node.length) / (node.length if node.kind is Kind.MEAN else 1))
+    return result * (node.length / padded) if with_count else result
+
+
+def paddings(sites: Sites) -> Iterator[Mutation]:
+    peaks = [node for node in sites.of(Kind.MAX) if any(user.kind is Kind.SUBTRACT for user in sites.consumers(node))]
+    for length, found in by_length(sites.of(Kind.SUM, Kind.MEAN)).items():
+        # A plain sum of zeros is zero, and so is one of products with them.
+        found = [node for node in found if _is_mean(sites, node) or scores_of(node.args[0]) or variance_of(node)]
+        ways = {
+            f"statistics over a row zero-padded from {length} to {{}}": (True, True),
+            f"sums that count the padding from {length} to {{}}": (True, False),
+            f"sums divided by the padded {{}}, not {length},": (False, True),
+        }
+        for group in runs(found):
+            is_mean = {node: _is_mean(sites, node) for node in group}
+            for description, (with_terms, with_count) in list(ways.items())[: 3 if any(is_mean.values()) else 1]:
+                changes: dict[Node, Change] = {
+                    each: partial(_padded, with_terms, with_count and is_mean[each]) for each in group
+                }
+                if any(scores_of(node.args[0]) for node in group):
+                    changes |= {node: partial(_padded, True, False) for node in peaks if node.length == length}
+                yield sites.mutation(Fault.PADDING_COUNTED, description, changes, numbers=padded_lengths(length))
+
+
+def first_terms(node: Node, kept: int) -> Any:
+    """A sum, a scan or a product whose loop stops early."""
+    axis = -1 if node.kind is Kind.MATMUL else node.axis - len(node.shape)
+    is_kept = (np.arange(node.length) < kept).reshape(-1, *[1] * (-axis - 1))
+    return Traced(
+        node.with_args(node_of(np.where(is_kept, arg(node), -np.inf if node.kind is Kind.MAX else 0.0)), *node.args[1:])
+    )
+
+
+def short_loops(sites: Sites, with_none: bool) -> Iterator[Mutation]:
+    """Loops that stop at the last whole tile, of which there may be none."""
+    for length, found in by_length(sites.of(Kind.SUM, Kind.MEAN, Kind.SCAN, Kind.MATMUL, Kind.MAX)).items():
+        ends = sorted(
+            {length // tile * tile for tile in tile_sizes()} - {length, length if with_none else 0}, reverse=True
+        )
+        terms = f"only the first {{}} of {length} terms"
+        for group in runs(found) if ends else ():
+            numbers = ends if len(group) == len(found) else [each for each in ends if each]
+            which = "sums" if len(group) == len(found) else "one sum" if len(group) == 1 else "some sums"
+            yield sites.mutation(Fault.TAIL_DROPPED, f"{which} of {terms}", group, first_terms, numbers=numbers)
+        if any(ends) and (means := [node for node in found if _is_mean(sites, node)]):
+            changes: dict[Node, Change] = dict.fromkeys(found, first_terms)
+            changes |= dict.fromkeys(means, lambda node, kept: first_terms(node, kept) * (node.length / kept))
+            yield sites.mutation(
+                Fault.TAIL_DROPPED, f"means of {terms}", changes, numbers=[each for each in ends if each]
+            )
+
+
+def _shifted(node: Node, by: int) -> Any:
+    widths = [(0, 0)] * len(node.shape)
+    widths[node.axis] = (1, 0) if by > 0 else (0, 1)
+    kept = Traced(nodes.sliced(node, node.axis, slice(-1) if by > 0 else slice(1, None)))
+    if by > 0:
+        return np.pad(kept, widths)  # type: ignore[call-overload]
+    return nodes.concatenate([kept.node, nodes.sliced(node, node.axis, slice(-1, None))], node.axis)
+
+
+def _restarting(node: Node, tile: int) -> Any:
+    terms = np.moveaxis(arg(node), node.axis, -1)
+    padded = np.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -node.length % tile)])
+    sums = padded.reshape(*terms.shape[:-1], padded.shape[-1] // tile, tile).cumsum(-1).reshape(padded.shape)
+    return np.moveaxis(sums[..., : node.length], -1, node.axis)
+
+
+def scans(sites: Sites) -> Iterator[Mutation]:
+    found = [node for node in sites.users if node.kind is Kind.SCAN and node.length]
+    for group in runs(found):
+        yield sites.mutation(Fault.EXCLUSIVE_SCAN, "an exclusive scan", group, _shifted, numbers=[1])
+        yield sites.mutation(Fault.EXCLUSIVE_SCAN, "a scan that runs one element ahead", group, _shifted, numbers=[-1])
+        tiles = [64, *(tile for tile in tile_sizes()[1:] if tile < group[0].length and tile.bit_count() == 1)]
+        yield sites.mutation(
+            Fault.CARRY_LOST, "a scan that restarts every {} elements", group, _restarting, numbers=tiles
+        )
+
+
+def _unrescaled(weights: Node, tile: int) -> Any:
+    """Each weight against the maximum as it stood at the end of its own tile."""
+    difference = behind(weights.args[0])
+    scores, peak = arg(difference), behind(difference.args[1])
+    ends = np.minimum((np.arange(peak.length) // tile + 1) * tile, peak.length) - 1
+    so_far = np.take(np.maximum.accumulate(scores, peak.axis), ends, peak.axis)
+    return np.exp(scores - np.where(np.isinf(so_far), 0.0, so_far))
+
+
+def missing_rescales(sites: Sites) -> Iterator[Mutation]:
+    for weights in filter(scores_of, sites.of(Kind.FUNCTION)):
+        length = behind(behind(weights.args[0]).args[1]).length
+        tiles = [64, *(tile for tile in (1, *tile_sizes()[1:]) if tile < length and tile.bit_count() == 1)]
+        totals = [user for user in sites.users[weights] if user.kind is Kind.SUM]
+        others = [user for user in sites.users[weights] if user not in totals]
+        for which, group in (("sum is", totals), ("weighted values are", others), ("sums are", totals + others)):
+            description = f"an online softmax in tiles of {{}} whose {which} not rescaled"
+            if group:
+                yield sites.mutation(
+                    Fault.RESCALE_MISSING, description, group, swapping_in(weights, _unrescaled), numbers=tiles
+                )

@@ -1,0 +1,17 @@
+from typing import Any
+
+from opbench.formula.composites import attention as fused
+from opbench.formula.declare import declare
+from opbench.ops import ASCEND, GPUS, _attention, kernels_beside
+
+
+@declare(
+    inputs={"do": "B H S D", "q": "B H S D", "k": "B G T D", "v": "B G T D"},
+    outputs={"dq": "B H S D", "dk": "B G T D", "dv": "B G T D"},
+    is_gradient=True,
+    **_attention.FIELDS,
+    **kernels_beside(__name__, (*GPUS, *ASCEND)),
+)
+def attention_backward(do: Any, q: Any, k: Any, v: Any, **attributes: Any) -> tuple[Any, ...]:
+    """Attention's gradients for q, k and v"""
+    return fused.attention_backward(do, q, k, v, _attention.scoring(q, k, **attributes))

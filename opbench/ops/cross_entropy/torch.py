@@ -1,0 +1,10 @@
+from typing import Any
+
+import torch
+
+
+def cross_entropy(logits: Any, target: Any, **attributes: Any) -> Any:
+    """On logits widened to float32, as training code has it. In 16 bits PyTorch rounds the log-probabilities."""
+    wide = logits.detach().to(torch.promote_types(logits.dtype, torch.float32)).requires_grad_()
+    loss = torch.nn.functional.cross_entropy(wide, target.long(), **attributes)
+    return loss.detach(), torch.autograd.grad(loss.sum(), wide)[0].to(logits.dtype)

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-
 from opbench.arrays import blocks
-from opbench.arrays.files import convert
-from opbench.arrays.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Array, Format
+from opbench.arrays.files import convert, little_endian
+from opbench.arrays.formats import FLOAT32, FLOAT64, FORMATS, Array, Format
 from opbench.arrays.layout import golden_file, input_file, output_file
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError, shorten, suggest
@@ -35,8 +33,8 @@ class Encoding:
     def _record(self, case: Case, name: str) -> Record:
         slot, is_input, is_raw = case.slots[name], name in case.inputs, self.format == "bin"
         file = f"{name}.npy" if not is_raw else input_file(name) if is_input else golden_file(name)
-        fmt = FLOAT32 if slot.format == BFLOAT16 and not is_raw else slot.format
-        fmt = FLOAT64 if self.float64 and not is_input else fmt
+        fmt = slot.format if is_raw or slot.format.is_in_numpy else FLOAT32
+        fmt = FLOAT64 if self.float64 and not is_input and fmt.is_float else fmt
         role = "input" if is_input else "output"
         return Record(role, slot.format.name, slot.shape, self.files.get(name, file), fmt.name, "")
 
@@ -68,14 +66,14 @@ class Encoding:
 
 def file_bytes(stored: Array, file_format: str, file_dtype: Format) -> Iterator[bytes | memoryview]:
     """A tensor's file in parts. The header is made here so that no hash depends on NumPy's version."""
-    dtype = np.dtype(file_dtype.storage).newbyteorder("<")
     if file_format == "npy":
+        dtype = file_dtype.storage.newbyteorder("<")
         header = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {stored.shape}, }}"
         header += " " * (-(len(header) + 11) % 64) + "\n"
         yield b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header.encode()
     flat = stored.reshape(-1)
     for span in blocks.spans(flat.size, 4 * blocks.BLOCK_ELEMENTS):
-        yield np.ascontiguousarray(convert(flat[span], file_dtype), dtype).view(np.uint8).data
+        yield little_endian(convert(flat[span], file_dtype)).data
 
 
 def tensor_hash(stored: Array, file_format: str, record: Record) -> str:

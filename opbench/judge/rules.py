@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opbench.arrays.formats import FLOAT64, Array, binade, ulp
+from opbench.arrays.formats import FLOAT64, Array, Format, binade, ulp
 from opbench.judge.sample import Sample
 
 # Figures that add up over blocks, except those named max_*, which take the largest.
@@ -79,40 +79,52 @@ class Rule:
 class Auto(Rule):
     admits_overflow = True
 
+    @staticmethod
+    def budgets(fmt: Format) -> int:
+        """The float64 reference errs as much as a kernel of its own precision."""
+        return 2 if fmt.bits == FLOAT64.bits and fmt.is_float else 1
+
+    def cast_error(self, sample: Sample) -> float:
+        """What the final cast may add: to a float, as a share of the power of two at or below it."""
+        fmt, steps = sample.format, _UNDER_A_STEP if sample.precision.truncates else 0.5
+        return steps if fmt.is_integer else steps * 2 * fmt.unit_roundoff * self.budgets(fmt)
+
     def allowed(self, sample: Sample) -> Any:
         """The bound, and the error of casting a value that is within it."""
-        fmt, steps = sample.format, _UNDER_A_STEP if sample.precision.truncates else 0.5
+        fmt, cast = sample.format, self.cast_error(sample)
         if fmt.is_integer:
             needs_cast = sample.expected.dtype.kind == "f" and sample.expected != np.rint(sample.expected)
-            return np.where(needs_cast, steps, 0.0) + sample.bound
+            return np.where(needs_cast, cast, 0.0) + sample.bound
         powers = binade(sample.magnitude + sample.bound, fmt)
-        if fmt == FLOAT64:
-            return powers * (4 * steps * fmt.unit_roundoff) + self.slack(sample, None)
+        if self.budgets(fmt) > 1:
+            return powers * cast + self.slack(sample, None)
         is_below = np.abs(sample.actual) < powers
-        allowed = np.multiply(powers, 2 * steps * fmt.unit_roundoff, out=powers)
+        allowed = np.multiply(powers, cast, out=powers)
         allowed += sample.bound
         # Under a power of two the spacing halves, so a result there has had a smaller cast error.
-        is_below &= sample.difference <= allowed
-        if is_below.any():
-            bound = np.broadcast_to(sample.bound, allowed.shape)[is_below]
-            sizes = np.maximum(np.abs(sample.actual[is_below]), (sample.magnitude[is_below] + bound) / 2)
-            allowed[is_below] = ulp(sizes, fmt, steps) + bound
+        below = np.flatnonzero(is_below & (sample.difference <= allowed)) if is_below.any() else ()
+        if len(below):
+            actual, expected, bound = (
+                sample.pick(each, below) for each in (sample.actual, sample.magnitude, sample.bound)
+            )
+            allowed.flat[below] = cast * binade(np.maximum(np.abs(actual), (expected + bound) / 2), fmt) + bound
         return allowed
 
     def slack(self, sample: Sample, allowed: Any) -> Any:
-        # The float64 reference errs as much as a float64 kernel.
-        return 2 * sample.bound if sample.format == FLOAT64 else sample.bound
+        budgets = self.budgets(sample.format)
+        return sample.bound if budgets == 1 else budgets * sample.bound
 
     def before_cast(self, sample: Sample, allowed: Any) -> Any:
         return self.slack(sample, allowed)
 
     def totals(self, sample: Sample, failed: Array | None) -> Totals:
-        bound = np.broadcast_to(sample.bound, sample.actual.shape)
-        # How far the values stand above their bounds. The largest value and a few others give a digit of it.
-        places = np.append(np.arange(0, bound.size, max(bound.size // 256, 1) | 1), sample.magnitude.argmax())
-        totals = {"max_signal": np.fmax.reduce(sample.magnitude.flat[places] / bound.flat[places], initial=0.0)}
+        # How far the values stand above their bounds. The largest one and a few others give a digit of it.
+        size = sample.actual.size
+        places = np.append(np.arange(0, size, size >> 10 | 1), sample.magnitude.argmax())
+        signal = sample.pick(sample.magnitude, places) / sample.pick(sample.bound, places)
+        totals = {"max_signal": np.fmax.reduce(signal, initial=0.0)}
         if not np.max(sample.bound) < np.inf:
-            totals["unbounded"] = np.count_nonzero(np.isinf(bound))
+            totals["unbounded"] = np.count_nonzero(np.isinf(np.broadcast_to(sample.bound, sample.actual.shape)))
         return totals
 
 

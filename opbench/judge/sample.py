@@ -98,12 +98,13 @@ class Sample:
 
     def at(self, places: Array) -> "Sample":
         """The elements at these flat places."""
+        actual, expected, bound = (self.pick(each, places) for each in (self.actual, self.expected, self.bound))
+        return Sample(actual, expected, self.format, self.precision, bound)
 
-        def some(values: Any) -> Array:
-            whole = np.broadcast_to(values, self.actual.shape)
-            return whole.take(places) if whole.flags.c_contiguous else whole.flat[places]
-
-        return Sample(some(self.actual), some(self.expected), self.format, self.precision, some(self.bound))
+    def pick(self, values: Any, places: Array) -> Array:
+        """From anything that broadcasts to the block."""
+        whole: Array = values if np.shape(values) == self.actual.shape else np.broadcast_to(values, self.actual.shape)
+        return whole.take(places) if whole.flags.c_contiguous else whole.flat[places]
 
     def may_overflow(self, slack: Any) -> Array:
         """Where actual is what a value within `slack` of the expected one would overflow to: an Inf, or else NaN."""

@@ -127,7 +127,8 @@ def tally(sample: Sample, rule: Rule, marks: Marks, locate: Callable[[int], int]
 def _signal(marks: Marks, rule: Rule) -> int:
     """How many elements an output of zeros would fail. Where none may fail, finding one is enough."""
     some = marks.notable
-    if not rule.ratio and (some.sample.magnitude > some.allowed).any():
+    place = np.array([some.sample.magnitude.argmax()])
+    if not rule.ratio and some.sample.pick(some.sample.magnitude, place) > some.sample.pick(some.allowed, place):
         return 1
     return int(np.count_nonzero(marks.whole.sample.magnitude > marks.allowed))
 

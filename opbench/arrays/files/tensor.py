@@ -132,13 +132,7 @@ def meaning(label: str, dtype: np.dtype[Any], stated: Format | None) -> tuple[Fo
     """The format of elements that a file gives this dtype, and the dtype to read them as."""
     # np.save writes the floats that NumPy lacks as void, and PyTorch users view them as integers.
     is_bits = dtype.kind in "iuV" and dtype.isbuiltin != 2
-    if (
-        is_bits
-        and stated
-        and stated.is_float
-        and stated.itemsize == dtype.itemsize
-        and stated.storage.char not in "efd"
-    ):
+    if is_bits and stated and stated.itemsize == dtype.itemsize and not stated.is_in_numpy:
         return stated, stated.storage.newbyteorder(">") if dtype.byteorder == ">" else stated.storage
     if dtype.name in TENSOR_FORMATS:
         fmt = TENSOR_FORMATS[dtype.name]

@@ -54,11 +54,16 @@ class Format:
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
         """The dtype that a user's NumPy code sees."""
-        if self.name in np.sctypeDict:
+        if self.is_in_numpy:
             return np.dtype(self.name)
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, self.name))
+
+    @property
+    def is_in_numpy(self) -> bool:
+        """Whether NumPy itself has it, so that a .npy file can name it."""
+        return not self.held_in and (self.is_integer or self.bits > 8)
 
     @property
     def itemsize(self) -> int:

@@ -10,29 +10,28 @@ from pathlib import Path
 import numpy as np
 
 from opbench.arrays import blocks
-from opbench.arrays.files import Box, TensorFile, boxes, open_tensor, same_elements, shape_text
-from opbench.arrays.formats import FLOAT64, FORMATS, Array, Format, Shape, round_to, widen
-from opbench.cases.kinds import DTYPE, SHAPES, Invalid, bare
+from opbench.arrays.files import Box, TensorFile, boxes, open_tensor, same_elements, shape_text, split_name
+from opbench.arrays.formats import FLOAT32, FORMATS, Array, Format, Shape, exact, round_to
+from opbench.arrays.generate import unheld_values
+from opbench.cases.kinds import DTYPE, SHAPES, Invalid
 from opbench.cases.nodes import Node
 from opbench.cases.override import ToleranceOverride
-from opbench.errors import OpbenchError
+from opbench.errors import CaseError, OpbenchError
 from opbench.formula.precision import Precision
 from opbench.judge.results import CaseResult, OutputResult, Report
 from opbench.judge.rules import Rule, Tolerance, Totals
 from opbench.judge.sample import Sample
-from opbench.judge.standards import PLAIN_STANDARDS, rule_for
+from opbench.judge.standards import PLAIN_STANDARDS, rule_for, speaks_of
 from opbench.judge.tally import Tally, leak_warning, mark, output_result, tally, zeros_would_pass
 
 
 def _dtype(option: str, text: str | None) -> Format | None:
     if text is None:
         return None
-    if bare(text.rpartition(".")[2]) in ("float64", "fp64", "f64", "double"):
-        return FLOAT64
     try:
         return FORMATS[DTYPE.read(Node(text))]
     except Invalid as error:
-        raise OpbenchError(f"{option}: {str(error).replace(', float32', ', float32, float64')}") from None
+        raise OpbenchError(f"{option}: {error}") from None
 
 
 def _shape(text: str | None) -> Shape | None:
@@ -81,8 +80,8 @@ class _Pair:
                 within = np.unravel_index(place, found.shape)
                 return int(np.ravel_multi_index([span.start + at for span, at in zip(box, within, strict=True)], shape))
 
-            found, expected = (widen(file.read_box(shape, box), np.float64) for file in (self.actual, self.expected))
-            actual: Array = found if self.format.holds(self.actual.format) else round_to(found, self.format)
+            found, expected = (exact(file.read_box(shape, box)) for file in (self.actual, self.expected))
+            actual = self._as_judged(found)
             sample = Sample(actual, expected, self.format, Precision())
             changed = actual is not found and not np.array_equal(actual, found, equal_nan=True)
             return {key: tally(sample, rule, mark(sample, rule), locate) for key, rule in rules.items()}, changed
@@ -95,40 +94,64 @@ class _Pair:
                 wholes[key].merge(each)
         return wholes, was_rounded
 
+    def _as_judged(self, found: Array) -> Array:
+        if self.format == self.actual.format:
+            return found
+        if problem := unheld_values(found, self.format):
+            raise OpbenchError(f"{self.actual.label}: {problem}")
+        return found.astype(np.int64) if self.format.is_integer else round_to(found, self.format)
+
     def unravel(self, place: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(place, self.shape)))
+
+
+def _says_its_dtype(path: Path) -> bool:
+    return split_name(path)[0].suffix.lower() in (".npy", ".npz", ".safetensors", ".pt")
 
 
 def _pair(
     actual_path: Path, expected_path: Path, dtype: Format | None, expected_dtype: Format | None, shape: Shape | None
 ) -> _Pair:
-    option = "--expected-dtype" if dtype or actual_path.suffix.lower() == ".npy" else "--dtype"
+    option = "--expected-dtype" if dtype or _says_its_dtype(actual_path) else "--dtype"
     expected = _open(expected_path, option, expected_dtype or dtype, shape)
     actual = _open(actual_path, "--dtype", dtype, shape)
     for file, stated, option in ((actual, dtype, "--dtype"), (expected, expected_dtype, "--expected-dtype")):
-        if stated is not None and not file.format.holds(stated):
-            raise OpbenchError(f"{file.path}: holds {file.format.name}, but {option} says {stated.name}")
+        if stated is not None and not (file.format.holds(stated) or (file.holds_integers and stated.is_float)):
+            raise OpbenchError(f"{file.label}: holds {file.format.name}, but {option} says {stated.name}")
     if not (same_elements(actual.shape, expected.shape) or same_elements(expected.shape, actual.shape)):
         width = actual.file_dtype.itemsize
         raise OpbenchError(
-            f"{actual.path}: expected shape {shape_text(expected.shape)} ({expected.size * width} bytes) to match "
-            f"{expected.path}, found {shape_text(actual.shape)} ({actual.size * width} bytes)"
+            f"{actual.label}: expected shape {shape_text(expected.shape)} ({expected.size * width} bytes) to match "
+            f"{expected.label}, found {shape_text(actual.shape)} ({actual.size * width} bytes)"
         )
     if not actual.size:
-        raise OpbenchError(f"{actual.path} and {expected.path} hold no elements, so there is nothing to judge")
+        raise OpbenchError(f"{actual.label} and {expected.label} hold no elements, so there is nothing to judge")
     return _Pair(actual, expected, dtype or actual.format, shape or max(expected.shape, actual.shape, (1,), key=len))
 
 
 def _warnings(pair: _Pair, result: OutputResult, rule: Rule, totals: Totals, was_rounded: bool) -> Iterator[str]:
-    if os.path.samefile(pair.actual.path, pair.expected.path):
+    if os.path.samefile(pair.actual.path, pair.expected.path) and pair.actual.name == pair.expected.name:
         yield "ACTUAL and EXPECTED are the same file, so this tests nothing"
     elif zeros_would_pass(rule, totals):
         yield "zeros would pass against these expected values, so this tests nothing"
     if was_rounded:
         yield f"the actual values are more precise than {pair.format.name}, and were rounded to it"
-    if pair.expected.format.mantissa_bits < pair.format.mantissa_bits:
+    if pair.expected.format.is_float and pair.expected.format.mantissa_bits < pair.format.mantissa_bits:
         yield f"the expected values are only {pair.expected.format.name}, but are judged as {pair.format.name}"
     yield from leak_warning(result, totals)
+
+
+def _rule(tolerance: Tolerance, fmt: Format) -> tuple[Rule, tuple[str, ...]]:
+    """The rule, and a warning if it stands in for a standard that says nothing of integers or of float64."""
+    silent = f"the standard {tolerance.name} says nothing of {fmt.name}"
+    if not speaks_of(tolerance.name, fmt) and fmt.is_integer:
+        return rule_for(Tolerance("exact"), fmt), (f"{silent}, so the values must be equal",)
+    if not speaks_of(tolerance.name, fmt) and fmt.holds(FLOAT32):
+        return rule_for(tolerance, FLOAT32), (f"{silent}, so its limits for float32 are used",)
+    try:
+        return rule_for(tolerance, fmt), ()
+    except CaseError as error:
+        raise OpbenchError(str(error)) from None
 
 
 def compare_files(
@@ -143,9 +166,9 @@ def compare_files(
     started = time.perf_counter()
     tolerance = _tolerance(override)
     pair = _pair(actual, expected, _dtype("--dtype", dtype), _dtype("--expected-dtype", expected_dtype), _shape(shape))
-    also = PLAIN_STANDARDS if override.shows_all else {}
-    rule = rule_for(tolerance, pair.format)
-    rules = {name: rule_for(Tolerance(name), pair.format) for name in also}
+    rule, stood_in = _rule(tolerance, pair.format)
+    shown = [name for name in PLAIN_STANDARDS if speaks_of(name, pair.format) or pair.format.holds(FLOAT32)]
+    rules = {name: _rule(Tolerance(name), pair.format)[0] for name in shown if override.shows_all}
     with blocks.using_threads(blocks.usable_cores()):
         wholes, was_rounded = pair.tallies({"": rule, **rules})
     standards = {name: each.passes(wholes[name].totals) for name, each in rules.items()} or None
@@ -158,7 +181,7 @@ def compare_files(
         status="pass" if result.passed else "fail",
         seed=0,
         message="" if result.passed else f"{result.mismatches} of {result.size} elements mismatch {expected}",
-        warnings=tuple(_warnings(pair, result, rule, wholes[""].totals, was_rounded)),
+        warnings=(*stood_in, *_warnings(pair, result, rule, wholes[""].totals, was_rounded)),
         seconds=round(time.perf_counter() - started, 6),
         outputs=(result,),
     )

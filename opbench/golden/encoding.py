@@ -35,8 +35,9 @@ class Encoding:
         file = f"{name}.npy" if not is_raw else input_file(name) if is_input else golden_file(name)
         fmt = slot.format if is_raw or slot.format.is_in_numpy else FLOAT32
         fmt = FLOAT64 if self.float64 and not is_input and fmt.is_float else fmt
-        role = "input" if is_input else "output"
-        return Record(role, slot.format.name, slot.shape, self.files.get(name, file), fmt.name, "")
+        return Record(
+            "input" if is_input else "output", slot.format.name, slot.shape, self.files.get(name, file), fmt.name, ""
+        )
 
     def check_names(self, cases: Sequence[Case]) -> None:
         names = dict.fromkeys(name for case in cases for name in (*case.inputs, *case.tolerances))

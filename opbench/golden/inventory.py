@@ -44,7 +44,8 @@ class Fresh:
 
     def format(self, name: str) -> Format:
         """What the tensor's values are rounded to."""
-        return FLOAT64 if self.float64 and name not in self.case.inputs else self.case.slots[name].format
+        fmt = self.case.slots[name].format
+        return FLOAT64 if self.float64 and fmt.is_float and name not in self.case.inputs else fmt
 
 
 def _load(folder: Path, record: Record, fmt: Format | None = None) -> Array:
@@ -67,26 +68,24 @@ def _damage(folder: Path, stored: Manifest) -> Iterator[str]:
                 yield f"{record.file} does not have the SHA-256 that the manifest gives"
 
 
-def _keeps_float64(stored: Manifest) -> bool:
-    return any(record.file_dtype == FLOAT64.name for record in stored.tensors.values())
+def _keeps_float64(records: dict[str, Record]) -> bool:
+    return any(record.file_dtype == FLOAT64.name != record.dtype for record in records.values())
 
 
 def as_stored(encoding: Encoding, stored: Manifest) -> Encoding:
     """The golden's own encoding, but for the options that are given."""
     file_format = encoding.format or stored.format
     files = {name: record.file for name, record in stored.tensors.items() if file_format == stored.format}
-    return Encoding(file_format, encoding.float64 or _keeps_float64(stored), {**files, **encoding.files})
+    return Encoding(file_format, encoding.float64 or _keeps_float64(stored.tensors), {**files, **encoding.files})
 
 
 def _encoding_differences(stored: Manifest, encoding: Encoding, records: dict[str, Record]) -> Iterator[str]:
     if stored.format != encoding.format:
         yield f"stored as {stored.format}, wanted as {encoding.format}"
-    if _keeps_float64(stored) != encoding.float64:
+    if _keeps_float64(stored.tensors) != _keeps_float64(records):
         yield f"stored {'without' if encoding.float64 else 'with'} --float64"
     for name, record in records.items():
         old = stored.tensors.get(name)
-        if old is not None and old.shape != record.shape:
-            yield f"{name} was {shape_text(old.shape)}, is {shape_text(record.shape)}"
         if old is not None and old.file != record.file and stored.format == encoding.format:
             yield f"{name} is stored at {old.file}, wanted at {record.file}"
 
@@ -98,8 +97,8 @@ def _changes(folder: Path, stored: Manifest, fresh: Fresh) -> Iterator[Change]:
         record, slot = stored.tensors.get(name), case.slots[name]
         if record is None or record.shape != slot.shape:
             continue
-        if name not in case.inputs and _keeps_float64(stored) != fresh.float64:
-            fresh = replace(fresh, float64=_keeps_float64(stored))
+        if name not in case.inputs and _keeps_float64(stored.tensors) != fresh.float64:
+            fresh = replace(fresh, float64=_keeps_float64(stored.tensors))
         old = _load(folder, record)
         change = measure(name, old, fresh.tensor(name), slot.format)
         if change is None:
@@ -133,6 +132,11 @@ def survey(folder: Path, fresh: Fresh, encoding: Encoding, *, adopt: bool) -> Fi
     reasons = list(manifest.differences({"id": stored.id, **stored.case}, {"id": case.id, **manifest.describe(case)}))
     if not reasons and (unlisted := sorted(records.keys() ^ stored.tensors.keys())):
         return Finding(case.id, "corrupt", (f"{manifest.FILE} and its own case disagree on {', '.join(unlisted)}",))
+    reasons += [
+        f"{name} was {shape_text(old.shape)}, is {shape_text(records[name].shape)}"
+        for name, old in stored.tensors.items()
+        if name in records and old.shape != records[name].shape
+    ]
     changes = tuple(_changes(folder, stored, fresh))
     inputs = {change.name: case.inputs[change.name] for change in changes if change.name in case.inputs}
     reasons += [

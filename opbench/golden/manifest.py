@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from opbench.arrays.formats import FORMATS, TENSOR_FORMATS, Shape
+from opbench.arrays.formats import TENSOR_FORMATS, Shape
 from opbench.arrays.layout import stays_inside
 from opbench.cases.case import Case, Input
 from opbench.errors import OpbenchError
@@ -25,15 +26,19 @@ class Damaged(Exception):
 class Record:
     """One tensor's file."""
 
-    role: str
+    role: Literal["input", "output"]
     dtype: str
     shape: Shape
     # Relative to the golden's folder.
     file: str
-    # Wider than `dtype` for bfloat16 in a .npy file, and for outputs under --float64.
+    # Wider than `dtype` for a float that NumPy lacks in a .npy file, and for outputs under --float64.
     file_dtype: str
     # Of the whole file.
     sha256: str
+
+    def __post_init__(self) -> None:
+        if not ({self.dtype, self.file_dtype} <= TENSOR_FORMATS.keys() and min(self.shape, default=0) >= 0):
+            raise ValueError("not a tensor's dtype and shape")
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,11 @@ class Manifest:
     format: str
     case: dict[str, Any]
     tensors: dict[str, Record]
+
+    def __post_init__(self) -> None:
+        files = [record.file for record in self.tensors.values()]
+        if self.format not in ("npy", "bin") or not all(stays_inside(file) and file.encode() for file in files):
+            raise ValueError("not a golden's files")
 
     @property
     def files(self) -> set[str]:
@@ -64,9 +74,11 @@ def _strict(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _source(source: Input) -> dict[str, Any]:
+def _source(source: Input, shape: Shape) -> dict[str, Any]:
     if source.dist:
-        return {"dist": source.dist, **{key: _strict(value) for key, value in source.parameters.items()}}
+        repeated = list(source.view(shape).repeated_axes)
+        parameters = {key: _strict(value) for key, value in source.parameters.items()}
+        return {"dist": source.dist, **parameters, **({"repeated_axes": repeated} if repeated else {})}
     return {"source": "derived" if source.is_derived else "file" if source.file else "values"}
 
 
@@ -80,7 +92,9 @@ def describe(case: Case) -> dict[str, Any]:
         **{name: _strict(value) for name, value in case.op.spoken(case.attributes).items()},
         "seed": case.seed,
         **({"sizes": dict(case.sizes)} if case.sizes else {}),
-        "inputs": {name: _source(source) | dtypes[name] for name, source in case.inputs.items()},
+        "inputs": {
+            name: _source(source, case.slots[name].shape) | dtypes[name] for name, source in case.inputs.items()
+        },
         "outputs": {name: dtypes[name] for name in case.tolerances},
         "precision": {"overflow": case.precision.overflow or "inf"},
     }
@@ -117,24 +131,9 @@ def read(folder: Path) -> Manifest | None:
         raise OpbenchError(
             f"{path}: manifest version {version} is newer than this opbench's {VERSION}; upgrade opbench"
         )
-    try:
-        _require(version == VERSION and data["written_by"] == "opbench" and data["format"] in ("npy", "bin"))
-        _require(isinstance(data["id"], str) and isinstance(data["case"], dict))
-        tensors = {name: _record(entry) for name, entry in data["tensors"].items()}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise Damaged(f"{FILE} does not have the fields of a golden's manifest") from None
-    return Manifest(data["id"], data["format"], data["case"], tensors)
+    import msgspec
 
-
-def _record(entry: Mapping[str, Any]) -> Record:
-    record = Record(*(entry[field.name] for field in fields(Record)))
-    record = replace(record, shape=tuple(record.shape))
-    _require(record.role in ("input", "output") and record.dtype in TENSOR_FORMATS and record.file_dtype in FORMATS)
-    _require(all(type(size) is int and size > 0 for size in record.shape))
-    _require(isinstance(record.sha256, str) and stays_inside(record.file) and bool(record.file.encode()))
-    return record
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise ValueError
+    with suppress(msgspec.ValidationError, UnicodeError):
+        if version == VERSION and data.get("written_by") == "opbench":
+            return msgspec.convert(data, Manifest)
+    raise Damaged(f"{FILE} does not have the fields of a golden's manifest")

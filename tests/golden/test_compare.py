@@ -96,7 +96,9 @@ def test_comparisons_that_test_nothing_say_so(cli, compare):
         (EXPECTED, ["--tolerance", "auto"], "needs the operator's formula"),
         (EXPECTED, ["--tolerance", "cann-l1"], "needs the operator's formula"),
         (EXPECTED, ["--mismatch-ratio", "0.1"], "has its own share"),
-        (EXPECTED, ["--dtype", "int8"], "--dtype: unknown value"),
+        (EXPECTED, ["--dtype", "int3"], "--dtype: unknown value"),
+        (EXPECTED, ["--dtype", "int8"], "a.npy: int8 cannot hold -0.8"),
+        (EXPECTED, ["--dtype", "e4m3", "--tolerance", "msopst"], "msopst says nothing of float8_e4m3fn"),
         (EXPECTED, ["--shape", "3xx"], "--shape"),
         (EXPECTED, ["--shape", "31x23"], "expected shape [31, 23]"),
         (EXPECTED, ["--json", "e.npy"], "would overwrite"),
@@ -136,3 +138,37 @@ def test_memory_does_not_grow_with_the_file(cli, monkeypatch, order):
     np.save("e.npy", np.ones((1024, 1024), np.float32))
     assert cli("compare", "a.npy", "e.npy").code == 0
     assert peaks[0] < Path("a.npy").stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--rtol", 0, "--atol", 0], ["--tolerance", "exact"], ["--tolerance", "msopst"]]
+)
+def test_large_integers_are_compared_exactly(compare, options):
+    expected = np.array([2**62 + 1, 7, -(2**63)])
+    assert compare(expected, expected, *options).code == 0
+    output = output_of(compare(expected - [1, 0, 1], expected, *options, "--json", "-"))
+    assert (output["dtype"], output["mismatches"], output["max_abs"]) == ("int64", 2, 2.0**64)
+    assert [(each["actual"], each["expected"]) for each in output["worst"]][0] == (2**62, 2**62 + 1)
+
+
+def test_integers_get_a_stated_tolerance_and_never_wrap(compare):
+    assert compare(np.int8([5, 100]), np.int64([6, 100]), "--rtol", 0, "--atol", 1).code == 0
+    assert compare(np.int8([5, -56]), np.int64([5, 200])).code == 1
+    assert compare(np.array([True, False]), np.array([True, True])).code == 1
+
+
+def test_a_standard_that_lacks_float64_says_so(compare):
+    outcome = compare(EXPECTED * (1 + 1e-5), EXPECTED, "--tolerance", "cann-mixed")
+    assert outcome.code == 0
+    assert "says nothing of float64, so its limits for float32 are used" in " ".join(outcome.err.split())
+
+
+def test_two_tensors_of_one_archive(cli):
+    rounded = EXPECTED.astype(ml_dtypes.float8_e5m2)
+    np.savez("t.npz", good=rounded, bad=np.roll(rounded, 1), wide=EXPECTED.astype(np.float32))
+    outcome = cli("compare", "t.npz:good", "t.npz:wide", "--dtype", "e5m2")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert cli("compare", "t.npz:bad", "t.npz:wide", "--dtype", "e5m2").code == 1
+    before = Path("t.npz").read_bytes()
+    assert cli("compare", "t.npz:wide", "t.npz:wide", "--json", "t.npz").code == 2
+    assert Path("t.npz").read_bytes() == before

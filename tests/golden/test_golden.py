@@ -10,11 +10,17 @@ import numpy as np
 import pytest
 
 from opbench import ops
+from opbench.arrays.formats import TENSOR_FORMATS
 from opbench.cases import inputs
 from tests.conftest import ROOT
 from tests.support import DTYPES
 
 CASE = "op: layernorm\nshape: [3, 8]\ndtype: bfloat16\n"
+IDENTITY = """import opbench
+@opbench.operator(inputs={"x": "..."}, outputs={"y": "..."})
+def same(x):
+    return x
+"""
 FOLDER = Path("golden/layernorm/c-bfloat16-3x8")
 
 
@@ -259,3 +265,27 @@ def test_a_broken_formula_is_one_cases_error(golden, write):
 
 def test_nothing_but_skips_exits_2(golden):
     assert status(golden("check", text=CASE + "skip: later")) == (2, "skipped")
+
+
+@pytest.mark.parametrize("options", [[], ["--format", "bin"], ["--float64"]])
+def test_every_dtype_and_empty_tensors_are_stored(golden, write, options):
+    write("ops.py", IDENTITY)
+    text = f"op: ops.py:same\nshape: [[2, 4], [0, 4], []]\ndtype: {list(TENSOR_FORMATS)}\n"
+    assert golden("update", *options, text=text).code == 0
+    assert golden("update", *options).out.endswith(": 48 unchanged\n")
+    assert golden("check").out.endswith(": 48 ok\n")
+    for path in Path("golden").glob("*/*/manifest.json"):
+        data = json.loads(path.read_text())
+        x, y = (
+            np.load(path.parent / each["file"])
+            if data["format"] == "npy"
+            else np.fromfile(path.parent / each["file"], each["file_dtype"]).reshape(each["shape"])
+            for each in data["tensors"].values()
+        )
+        assert list(x.shape) == data["case"]["shape"] and x.tolist() == y.tolist()
+
+
+def test_goldens_of_the_first_release_hold(cli):
+    stored = ROOT / "tests" / "data" / "goldens-v1"
+    outcome = cli("golden", "check", stored / "cases.yaml", "--dir", stored)
+    assert (outcome.code, outcome.out.splitlines()[-1]) == (0, "3 goldens: 3 ok")

@@ -8,13 +8,15 @@ from opbench.cli import options as shared
 @click.command()
 @click.argument("actual", type=shared.PATH)
 @click.argument("expected", type=shared.PATH)
-@click.option("--dtype", metavar="DTYPE", help="The kernel's dtype. A .bin file or bfloat16 needs it.")
+@click.option("--dtype", metavar="DTYPE", help="The kernel's dtype. A .bin file needs it, as do bfloat16 and float8 in .npy.")
 @click.option("--expected-dtype", metavar="DTYPE", help="The dtype of EXPECTED, if it is not --dtype.")
 @click.option("--shape", metavar="SHAPE", help="Such as 32x1024: checks the sizes and indexes the errors.")
 @shared.tolerance_options
 @shared.json_option
 def command(**options: Any) -> int:
-    """Judge one .npy or .bin file against another.
+    """Judge one tensor file against another.
+
+    Each is .npy or raw .bin, or FILE:NAME in a .npz, .safetensors or .pt file.
 
     The default tolerance is torch. auto and the pre-checks need a formula, so they work only with run.
     """

@@ -4,6 +4,9 @@ A probe of evenly spaced elements gives a floor under each largest figure. An el
 any of those floors changes no result, so the costly figures are worked out only for the rest.
 """
 
+from dataclasses import dataclass, replace
+from typing import Any
+
 import numpy as np
 
 from opbench.arrays.formats import Array, binade
@@ -13,55 +16,80 @@ from opbench.judge.sample import Sample
 
 # Below this size, screening costs more than it saves.
 SMALLEST_BLOCK = 1 << 14
-# A prime, so that the probe does not keep to a few columns.
-_PROBE_STEP = 127
-_MOST_KEPT = 0.25
-_FEW = 0.02
-# Where this much of the allowance is used, the output's rounding alone is a floor that few errors reach.
-_MOSTLY_ROUNDING = 0.9
+# Primes, so that neither keeps to a few columns. The second spaces the elements that are kept whatever their errors.
+_PROBE_STEP, _KEPT_STEP = 127, 1021
+_MOST_KEPT = 0.4
+_FEW = 0.05
 # Keeps the elements that tie with a floor.
 _JUST_UNDER = 1 - 1e-9
 
 
+@dataclass(frozen=True)
+class _Floors:
+    """An error matters if it is over any of these."""
+
+    # Shares of the power of two at or below the expected value. For `spacing`, that is at least `smallest_normal`.
+    relative: float
+    spacing: float
+    smallest_normal: float = 0.0
+    # A share of the bound. None where `spacing` is low enough to stand for it.
+    bound: float | None = None
+
+    def reached(self, error: Array, expected: Array, bound: Any) -> Array:
+        floor = (expected.view(np.int64) & EXPONENT_FIELD[8]).view(np.float64)
+        if self.smallest_normal and self.spacing < self.relative:
+            # Scaled so that one product serves both.
+            coarse = np.maximum(floor, self.smallest_normal)
+            coarse *= self.spacing / self.relative
+            np.minimum(floor, coarse, out=floor)
+            floor *= self.relative
+        else:
+            floor *= min(self.relative, self.spacing)
+        keep: Array = error > floor
+        if self.bound is not None:
+            keep |= error > np.multiply(bound, self.bound, out=floor, dtype=np.float64)
+        return keep
+
+
 def notable_places(sample: Sample, rule: Auto) -> Array | None:
-    """Flat places in order, the probe's among them, or None if the whole block has to be looked at."""
+    """Flat places in order, or None if the whole block has to be looked at."""
     size = sample.actual.size
     if size < SMALLEST_BLOCK or sample.special is not None or not np.max(sample.bound) < np.inf:
         return None
     if not sample.max_abs:
-        return np.arange(0, size, _PROBE_STEP)
-    keep = (_may_reach(sample, rule) if sample.format.is_float else sample.difference > 0).reshape(-1)
-    keep[::_PROBE_STEP] = True
-    return np.flatnonzero(keep) if np.count_nonzero(keep) <= _MOST_KEPT * size else None
+        return np.arange(0, size, _KEPT_STEP)
+    if sample.format.is_integer:
+        keep = sample.difference > 0
+    elif floors := _probe(sample, rule):
+        keep = floors.reached(sample.difference, sample.expected, sample.bound)
+    else:
+        return None
+    keep = keep.reshape(-1)
+    keep[::_KEPT_STEP] = True
+    return np.flatnonzero(keep)
 
 
-def _may_reach(sample: Sample, rule: Auto) -> Array:
+def _probe(sample: Sample, rule: Auto) -> _Floors | None:
+    """None if the floors would keep too much."""
     fmt, probed = sample.format, np.arange(0, sample.actual.size, _PROBE_STEP)
     error, expected, bound = (sample.pick(each, probed) for each in (sample.difference, sample.expected, sample.bound))
-    sizes, bound = np.abs(expected), bound * rule.budgets(fmt)
-    cast = rule.cast_error(sample)
-    # No less than what the rule takes off for rounding, so these figures are no more than the true ones.
+    sizes, cast, budgets = np.abs(expected), rule.cast_error(sample), rule.budgets(fmt)
+    # The rule allows no more than this for rounding, so no figure here is above the true one.
     rounding = cast * binade(sizes + bound, fmt)
-    used = min(_floor(error / (rounding + bound)), _JUST_UNDER)
-    beyond = min(_floor((error - rounding) / bound), used) * rule.budgets(fmt)
-    relative = _floor(error / np.where(sizes > 0, sizes, np.inf))
-    # From here on, errors are in units of the power of two at or below the expected value.
-    steps = _floor(error / binade(sizes, fmt))
-    powers = (sample.expected.view(np.int64) & EXPONENT_FIELD[8]).view(np.float64)
-    by_rounding = min(steps, used * cast) if used > _MOSTLY_ROUNDING else steps
-    if relative > by_rounding and np.count_nonzero(sizes < fmt.smallest_normal) > _FEW * sizes.size:
-        # Among subnormals the spacing stops shrinking, and only the relative error keeps to the value.
-        floor = np.maximum(powers, fmt.smallest_normal)
-        floor *= by_rounding
-        np.minimum(floor, relative * powers, out=floor)
-    else:
-        floor = np.multiply(powers, min(relative, by_rounding), out=powers if used > _MOSTLY_ROUNDING else None)
-    keep: Array = sample.difference > floor
-    if used <= _MOSTLY_ROUNDING:
-        powers *= used * cast
-        powers += np.multiply(sample.bound, beyond, out=floor, dtype=np.float64)
-        keep |= sample.difference > powers
-    return keep
+    used = min(_floor(error / (rounding + np.float64(budgets) * bound)), _JUST_UNDER)
+    floors = _Floors(_floor(error / np.where(sizes > 0, sizes, np.inf)), _floor(error / binade(sizes, fmt)))
+    if np.count_nonzero(sizes < fmt.smallest_normal) > _FEW * probed.size:
+        floors = replace(floors, smallest_normal=fmt.smallest_normal)
+    # The allowance has two parts, and either gives a floor. Its halving under a power of two needs a larger error.
+    by_rounding = replace(floors, spacing=min(floors.spacing, used * cast, _JUST_UNDER * fmt.unit_roundoff))
+    kept = np.count_nonzero(by_rounding.reached(error, expected, bound))
+    if kept <= _FEW * probed.size:
+        return by_rounding
+    by_bound = replace(floors, bound=min(used * budgets, _floor((error - rounding) / bound)))
+    kept_by_bound = np.count_nonzero(by_bound.reached(error, expected, bound))
+    if min(kept, kept_by_bound) > _MOST_KEPT * probed.size:
+        return None
+    return by_rounding if kept <= kept_by_bound else by_bound
 
 
 def _floor(figures: Array) -> float:

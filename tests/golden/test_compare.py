@@ -148,7 +148,7 @@ def test_large_integers_are_compared_exactly(compare, options):
     assert compare(expected, expected, *options).code == 0
     output = output_of(compare(expected - [1, 0, 1], expected, *options, "--json", "-"))
     assert (output["dtype"], output["mismatches"], output["max_abs"]) == ("int64", 2, 2.0**64)
-    assert [(each["actual"], each["expected"]) for each in output["worst"]][0] == (2**62, 2**62 + 1)
+    assert (output["worst"][0]["actual"], output["worst"][0]["expected"]) == (2**62, 2**62 + 1)
 
 
 def test_integers_get_a_stated_tolerance_and_never_wrap(compare):

@@ -270,10 +270,10 @@ def test_nothing_but_skips_exits_2(golden):
 @pytest.mark.parametrize("options", [[], ["--format", "bin"], ["--float64"]])
 def test_every_dtype_and_empty_tensors_are_stored(golden, write, options):
     write("ops.py", IDENTITY)
-    text = f"op: ops.py:same\nshape: [[2, 4], [0, 4], []]\ndtype: {list(TENSOR_FORMATS)}\n"
-    assert golden("update", *options, text=text).code == 0
-    assert golden("update", *options).out.endswith(": 48 unchanged\n")
-    assert golden("check").out.endswith(": 48 ok\n")
+    text = f"op: same\nshape: [[2, 4], [0, 4], []]\ndtype: {list(TENSOR_FORMATS)}\n"
+    assert golden("update", "--ops", "ops.py", *options, text=text).code == 0
+    assert golden("update", "--ops", "ops.py", *options).out.endswith(": 48 unchanged\n")
+    assert golden("check", "--ops", "ops.py").out.endswith(": 48 ok\n")
     for path in Path("golden").glob("*/*/manifest.json"):
         data = json.loads(path.read_text())
         x, y = (

@@ -31,9 +31,9 @@ class Scores:
     offset: int
 
     def visible(self, queries: slice, keys: slice) -> Array:
-        behind = np.arange(queries.start, queries.stop)[:, None] + self.offset - np.arange(keys.start, keys.stop)
-        reach = math.inf if self.window is None else self.window
-        return (behind < reach) & (behind >= 0 if self.causal else behind > -reach)
+        query, key = np.arange(queries.start, queries.stop)[:, None] + self.offset, np.arange(keys.start, keys.stop)
+        window = math.inf if self.window is None else self.window
+        return (key > query - window) & (key <= query if self.causal else key < query + window)
 
     def capped(self, q: Tile, k: Tile) -> Tile:
         scores = (q @ k.T) * self.scale

@@ -15,6 +15,7 @@ from opbench.formula.precision import Precision
 
 Operand: TypeAlias = Array | np.floating[Any] | float
 LANES = 64
+_SINGLE = np.dtype(np.float32)
 
 
 def carrier_of(fmt: Format) -> type[Any]:
@@ -76,10 +77,14 @@ class Arithmetic:
 
     def apply(self, ufunc: np.ufunc, a: Operand, b: Operand, fmt: Format | None = None) -> Array:
         result: Array
+        fmt = fmt or self.precision.compute
+        if fmt is FLOAT32 and getattr(a, "dtype", None) is getattr(b, "dtype", None) is _SINGLE:
+            # The usual case, in which the CPU does the rounding.
+            result = ufunc(a, b)
+            return result
         if _is_integer(a) and _is_integer(b) and ufunc is not np.divide:
             result = ufunc(a, b, dtype=np.int64)
             return result
-        fmt = fmt or self.precision.compute
         result = ufunc(self.as_float(a), self.as_float(b), dtype=np.float64 if fmt.bits == 64 else None)
         return self.rounded(result, fmt)
 

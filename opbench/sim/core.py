@@ -1,5 +1,6 @@
 """One core of the chip, as a tiled kernel sees it: copy in, compute with tiles, copy out."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -113,7 +114,7 @@ class Core:
         kind = values.dtype.kind
         if fmt is None or fmt.is_float != (kind == "f"):
             fmt = self.precision.compute if kind == "f" else BOOL if kind == "b" else INT64
-        return Tile(self, values, fmt, self._room(values.shape, fmt))
+        return Tile(self, values, fmt, self._buffer and self._room(values.shape, fmt))
 
     def multiplier(self, a: Format, b: Format) -> Multiplier:
         if (a, b) not in self._multipliers:
@@ -130,7 +131,7 @@ class Core:
     def _room(self, shape: Shape, fmt: Format) -> Room | None:
         if self._buffer is None:
             return None
-        return Room(self._buffer, f"a {fmt} tile of {list(shape)}", int(np.prod(shape)) * fmt.itemsize)
+        return Room(self._buffer, f"a {fmt} tile of {list(shape)}", math.prod(shape) * fmt.itemsize)
 
     def _check_copy(self, step: str, width: int, fmt: Format) -> None:
         self._copies += 1
@@ -147,7 +148,7 @@ def _stored(tensor: Any, step: str) -> Array:
     if not isinstance(tensor, np.ndarray):
         hint = "; index with a slice to get a single element" * isinstance(tensor, np.generic)
         raise CaseError(f"{step} takes a part of a tensor first, not a {type(tensor).__name__}{hint}")
-    return np.atleast_1d(tensor if tensor.dtype.kind == "u" else from_numpy(tensor))
+    return np.atleast_1d(from_numpy(tensor) if tensor.dtype.kind == "V" else tensor)
 
 
 @cache

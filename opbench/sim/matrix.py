@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from opbench.arrays.blocks import spans
-from opbench.arrays.formats import FLOAT32, FLOAT64, FP22, Array, Format, binade, round_to
+from opbench.arrays.formats import FLOAT32, FLOAT64, FP22, Array, Format, Shape, binade
 
 # So many outputs and products are worked on at a time, to stay in the CPU's cache.
-_OUTPUTS, _PRODUCTS = 1 << 11, 1 << 16
+_OUTPUTS, _PRODUCTS = 1 << 13, 1 << 17
 _FRACTION_BITS, _BIAS = FLOAT64.mantissa_bits, FLOAT64.max_exponent
 _EXPONENT_FIELD = 0x7FF << _FRACTION_BITS
 # See _largest_exponents. 2^6 exceeds every instruction's length, and the shift centres float32's range in float64's.
@@ -24,7 +25,7 @@ class Instruction:
     operands: tuple[Format, ...]
     length: int
     # Each term is truncated to this many fraction bits below the largest exponent, and the sum to `result`.
-    # With None, the sum is exact and is rounded to nearest.
+    # With None, the sum is exact and is rounded to nearest. A 16-bit result is always rounded, and fp22 truncated.
     aligned_bits: int | None = None
     result: Format = FLOAT32
     # Whether it was compared with hardware. Otherwise it is an assumption.
@@ -50,59 +51,78 @@ class Instruction:
 
 def multiply(instruction: Instruction, a: Array, b: Array, start: Array, formats: tuple[Format, Format]) -> Array:
     """start + a @ b as float64, by one instruction after another. `start` has the result's shape."""
-    *batch, rows, columns = start.shape
-    count, depth = math.prod(batch), a.shape[-1]
-    a, b = (np.broadcast_to(each, (*batch, *each.shape[-2:])).reshape(count, *each.shape[-2:]) for each in (a, b))
-    totals = np.array(start, np.float64, order="C").reshape(count, rows, columns)
-    if totals.size and depth:
-        length = min(instruction.length, depth)
-        left, right = _in_steps(a.swapaxes(1, 2), length), _in_steps(b, length)
-        with np.errstate(all="ignore"):
-            if instruction.aligned_bits is None:
-                _add_exactly(instruction.result, left, right, totals)
-            else:
-                _add_truncating(instruction, left, right, totals, formats)
-    return totals.reshape(start.shape)
+    totals, depth = start.astype(np.float64, order="C"), a.shape[-1]
+    if not totals.size or not depth:
+        return totals
+    with np.errstate(all="ignore"):
+        if instruction.aligned_bits is None and depth <= instruction.length:
+            totals += a.astype(np.float64) @ b.astype(np.float64)
+            _rounding(instruction, totals)()
+            return totals
+        length, matrices = min(instruction.length, depth), totals.reshape(-1, *totals.shape[-2:])
+        left, right = (_in_steps(each, start.shape[:-2], length) for each in (a.swapaxes(-1, -2), b))
+        if instruction.aligned_bits is None:
+            _add_exactly(instruction, left, right, totals.reshape(-1))
+        else:
+            _add_truncating(instruction, left, right, matrices, formats)
+    return totals
 
 
-def _in_steps(operand: Array, length: int) -> Array:
-    """[batch, depth, size] as float64 [steps, batch, length, size]. Zeros fill the last step."""
-    count, depth, size = operand.shape
-    padded = np.zeros((count, -(-depth // length) * length, size))
-    padded[:, :depth] = operand
-    return padded.reshape(count, -1, length, size).swapaxes(0, 1)
+def _in_steps(operand: Array, batch: Shape, length: int) -> Array:
+    """[..., depth, size] as float64 [steps, batch, length, size]. Zeros fill the last step."""
+    depth, size = operand.shape[-2:]
+    padded = np.empty((*batch, -(-depth // length) * length, size))
+    padded[..., :depth, :], padded[..., depth:, :] = operand, 0
+    return padded.reshape(math.prod(batch), -1, length, size).swapaxes(0, 1)
 
 
-def _add_exactly(result: Format, left: Array, right: Array, totals: Array) -> None:
-    is_native = result.holds(FLOAT32)
-    running = totals.astype(result.storage) if is_native else totals
-    product = np.multiply if left.shape[2] == 1 else np.matmul
-    for steps in spans(len(left), _PRODUCTS // totals.size):
-        for term in product(left[steps].swapaxes(2, 3), right[steps]):
-            term += running
-            running = term.astype(result.storage) if is_native else round_to(term, result)
-    totals[...] = running
+def _rounding(instruction: Instruction, running: Array) -> Callable[[], None]:
+    """Rounds `running` in place to the instruction's result. A chain may call it 65,536 times, so it is kept lean."""
+    result = instruction.result
+    if result == FP22 or (result == FLOAT32 and instruction.aligned_bits is not None):
+        bits, kept = running.view(np.uint64), ~np.array((1 << (_FRACTION_BITS - result.mantissa_bits)) - 1, np.uint64)
+
+        def truncate() -> None:
+            np.bitwise_and(bits, kept, bits)
+
+        return truncate
+    narrow = np.empty(running.shape, result.numpy_dtype)
+
+    def to_nearest() -> None:
+        narrow[...] = running
+        running[...] = narrow
+
+    return to_nearest
+
+
+def _add_exactly(instruction: Instruction, left: Array, right: Array, running: Array) -> None:
+    step_sums = np.multiply if left.shape[2] == 1 else np.matmul
+    round_running = _rounding(instruction, running)
+    for steps in spans(len(left), _PRODUCTS // running.size):
+        for term in step_sums(left[steps].swapaxes(2, 3), right[steps]).reshape(-1, running.size):
+            running += term
+            round_running()
 
 
 def _add_truncating(
     instruction: Instruction, left: Array, right: Array, totals: Array, formats: tuple[Format, Format]
 ) -> None:
-    count, rows, columns = totals.shape
-    step = _truncating_step(instruction)
+    (count, rows, columns), length = totals.shape, left.shape[2]
     left_weights, right_weights = _weights(left, formats[0]), _weights(right, formats[1])
-    length = left.shape[2]
-    for batch in spans(count, _OUTPUTS // (rows * columns)):
-        for band in spans(rows, _OUTPUTS // columns):
-            running = totals[batch, band].flatten()
-            for steps in spans(len(left), _PRODUCTS // (length * running.size)):
-                a, b = left[steps, batch, :, band], right[steps, batch]
-                # The last term of each step is the accumulator.
-                terms = np.empty((len(a), length + 1, *totals[batch, band].shape))
-                np.einsum("sbkm,sbkn->skbmn", a, b, out=terms[:, :length])
-                exponents = _largest_exponents(left_weights[steps, batch, :, band], right_weights[steps, batch])
-                for each, largest in zip(terms.reshape(len(a), length + 1, -1), exponents, strict=True):
-                    running = step(each, largest, running)
-            totals[batch, band] = running.reshape(totals[batch, band].shape)
+    for batch, band in product(spans(count, _OUTPUTS // (rows * columns)), spans(rows, _OUTPUTS // columns)):
+        part = totals[batch, band]
+        running = part.flatten()
+        step = _truncating_step(instruction, running)
+        groups = spans(len(left), _PRODUCTS // (length * part.size))
+        # The last term of each step is the accumulator.
+        terms = np.empty((groups[0].stop, length + 1, *part.shape))
+        for steps in groups:
+            a, b = left[steps, batch, :, band].swapaxes(1, 2), right[steps, batch].swapaxes(1, 2)
+            np.multiply(a[..., None], b[..., None, :], out=terms[: len(a), :length])
+            exponents = _largest_exponents(left_weights[steps, batch, :, band], right_weights[steps, batch])
+            for largest, each in zip(exponents, terms.reshape(len(terms), length + 1, -1), strict=False):
+                step(each, largest)
+        part[...] = running.reshape(part.shape)
 
 
 def _weights(operand: Array, fmt: Format) -> Array:
@@ -128,27 +148,22 @@ def _largest_exponents(left_weights: Array, right_weights: Array) -> Array:
     return exponents
 
 
-def _truncating_step(instruction: Instruction) -> Callable[[Array, Array, Array], Array]:
-    """One instruction, from its products and their largest exponent and the accumulator, to the new accumulator."""
-    result = instruction.result
-    # A 16-bit result is rounded to nearest.
-    truncates = result.bits > 16
+def _truncating_step(instruction: Instruction, running: Array) -> Callable[[Array, Array], None]:
+    """One instruction, which adds its products, given their largest exponent, to `running`."""
     field = np.array(_EXPONENT_FIELD, np.uint64)
-    kept = ~np.array((1 << (_FRACTION_BITS - result.mantissa_bits)) - 1, np.uint64)
     reciprocal = np.array((2 * _BIAS + (instruction.aligned_bits or 0)) << _FRACTION_BITS, np.uint64)
+    bits, scale = running.view(np.uint64), np.empty_like(running)
+    exponent, round_running = scale.view(np.uint64), _rounding(instruction, running)
 
-    def step(terms: Array, largest: Array, running: Array) -> Array:
+    def step(terms: Array, largest: Array) -> None:
         terms[-1] = running
+        np.bitwise_and(bits, field, exponent)
+        np.maximum(exponent, largest, out=exponent)
         # Scaled by 2^(aligned_bits - largest exponent), the bits that survive are the integer part.
-        np.maximum(largest, running.view(np.uint64) & field, out=largest)
-        scale = np.subtract(reciprocal, largest, out=largest).view(np.float64)
+        np.subtract(reciprocal, exponent, exponent)
         terms *= scale
-        total: Array = np.add.reduce(np.trunc(terms, out=terms))
-        total /= scale
-        if not truncates:
-            return round_to(total, result)
-        bits = total.view(np.uint64)
-        bits &= kept
-        return total
+        np.add.reduce(np.trunc(terms, terms), 0, None, running)
+        np.divide(running, scale, running)
+        round_running()
 
     return step

@@ -7,6 +7,7 @@ import numpy as np
 
 from opbench.arrays.formats import FLOAT64, Array, Format, Shape, binade, format_named
 from opbench.errors import CaseError
+from opbench.formula.maths import erf
 from opbench.sim.buffer import Room
 
 if TYPE_CHECKING:
@@ -47,7 +48,11 @@ def _values(operand: Any) -> Any:
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Tile", Any], "Tile"]:
-    return lambda tile, other: tile._apply(ufunc, other, tile) if reflected else tile._apply(ufunc, tile, other)
+    def apply(tile: "Tile", other: Any) -> "Tile":
+        a, b = (_values(other), tile.values) if reflected else (tile.values, _values(other))
+        return tile.core.result(ufunc(a, b) if ufunc in _LOGIC else tile.core.arithmetic.apply(ufunc, a, b))
+
+    return apply
 
 
 class Tile:
@@ -152,6 +157,10 @@ class Tile:
         return self.core.result(
             arithmetic.as_float(self.values).clip(arithmetic.constant(low), arithmetic.constant(high))
         )
+
+    def erf(self) -> "Tile":
+        wide = erf(self.values.astype(np.float64))
+        return self.core.result(self.core.arithmetic.rounded(np.asarray(wide), self.core.precision.compute))
 
     def power_of_two(self) -> "Tile":
         """The power of two at or below each magnitude. 0, Inf and NaN stay."""

@@ -1,5 +1,7 @@
 """`--backend sim:FILE.py`, as a user meets it."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -152,3 +154,15 @@ def test_the_matrix_unit_truncates_where_the_cube_is_assumed_not_to():
     for chip, wanted in (("h100", 1), ("ascend910b", 1 + 2.0**-23)):
         core = new_core(chip)
         assert (core.copy_in(a) @ core.copy_in(b).T).item() == wanted
+
+
+def test_functions_are_correctly_rounded():
+    values = np.linspace(0.1, 3, 16, dtype=np.float32)
+    x = new_core().copy_in(values)
+    for tile, function in (
+        (x.erf(), math.erf),
+        (np.exp2(x), math.exp2),
+        (np.tanh(x), math.tanh),
+        (np.log(x), math.log),
+    ):
+        assert [each.item() for each in tile] == [np.float32(function(each)) for each in values.tolist()]

@@ -43,7 +43,7 @@ def update(state: Moments, x: Tile, step: int) -> Moments:
 
 def merge(core: Core, a: Moments, b: Moments) -> Moments:
     count = a.count + b.count
-    share = core.full(b.count.shape, b.count) / np.maximum(count, 1)
+    share = core.full(count.shape, b.count) / np.maximum(count, 1)
     delta = b.mean - a.mean
     return Moments(a.mean.plus(delta * share), a.m2.plus(b.m2 + delta * delta * a.count * share), count)
 

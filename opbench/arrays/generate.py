@@ -83,7 +83,7 @@ class _Stream:
         generator = np.random.PCG64(self.key)
         if first:
             generator.advance(first)
-        words = generator.random_raw(-(-(skipped + count) // per_word))
+        words: Array = generator.random_raw(-(-(skipped + count) // per_word))
         return words.astype("<u8", copy=False).view(dtype)[skipped : skipped + count]
 
     def uniform_at(self, places: Array, purpose: int) -> Array:

@@ -4,12 +4,11 @@ Every float16 and bfloat16 value is a float32 whose low 13 bits are zero, so its
 A table holds the function's own results, so using one changes no bits.
 """
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from opbench.arrays.formats import Array, Format, format_of, store, widen
+from opbench.arrays.formats import Array
 
 _LOW_BITS = 13
 # Below this size, building the table costs more than it saves.
@@ -32,15 +31,3 @@ def table_index(values: Array) -> Array | None:
     if int(np.bitwise_or.reduce(bits, axis=None)) % (1 << _LOW_BITS):
         return None
     return (bits >> np.uint32(_LOW_BITS)).astype(np.intp)
-
-
-def rounded_function(function: Callable[[Array], Array], stored: Array, fmt: Format) -> Array:
-    """An elementwise function of a stored tensor, evaluated in float64 and stored in `fmt`."""
-    if stored.itemsize == 2 and stored.size >= _WORTHWHILE:
-        return _stored_table(function, format_of(stored), fmt).take(stored.view(np.uint16), mode="clip")
-    return store(function(widen(stored, np.float64)), fmt)
-
-
-@cache
-def _stored_table(function: Callable[[Array], Array], source: Format, fmt: Format) -> Array:
-    return store(function(widen(np.arange(1 << 16, dtype=np.uint16).view(source.storage), np.float64)), fmt)

@@ -44,7 +44,7 @@ def _horner(coefficients: Sequence[float], x: Array) -> Array:
 def _log(x: Array) -> Array:
     fraction, exponent = np.frexp(x)
     ratio = (fraction - 1) / (fraction + 1)
-    return 2 * ratio * _horner(_ATANH_SERIES, ratio * ratio) + exponent * 0.6931471805599453
+    return np.asarray(2 * ratio * _horner(_ATANH_SERIES, ratio * ratio) + exponent * 0.6931471805599453)
 
 
 def _tail_quantile(probability: Array) -> Array:

@@ -135,7 +135,7 @@ def _exchange(first: Path, second: Path) -> bool:
     libc, paths = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
     swap, working_folder = 2, -100
     if hasattr(libc, "renameat2"):
-        return libc.renameat2(working_folder, paths[0], working_folder, paths[1], swap) == 0
+        return not libc.renameat2(working_folder, paths[0], working_folder, paths[1], swap)
     return hasattr(libc, "renamex_np") and libc.renamex_np(*paths, swap) == 0
 
 

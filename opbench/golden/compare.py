@@ -18,7 +18,7 @@ from opbench.cases.nodes import Node
 from opbench.cases.override import ToleranceOverride
 from opbench.errors import CaseError, OpbenchError
 from opbench.formula.precision import Precision
-from opbench.judge.results import CaseResult, OutputResult, Report
+from opbench.judge.results import CaseResult, OutputResult, Report, Status
 from opbench.judge.rules import Rule, Tolerance, Totals
 from opbench.judge.sample import Sample
 from opbench.judge.standards import PLAIN_STANDARDS, rule_for, speaks_of
@@ -178,7 +178,7 @@ def compare_files(
         op="compare",
         dtype=pair.format.name,
         shape=pair.shape,
-        status="pass" if result.passed else "fail",
+        status=Status.PASS if result.passed else Status.FAIL,
         seed=0,
         message="" if result.passed else f"{result.mismatches} of {result.size} elements mismatch {expected}",
         warnings=(*stood_in, *_warnings(pair, result, rule, wholes[""].totals, was_rounded)),

@@ -138,7 +138,8 @@ class MsOpSt(Rule):
         return {"threshold": self.threshold, **super().numbers()}
 
     def _scale(self, sample: Sample) -> Array:
-        return np.fmax(np.abs(sample.actual), sample.magnitude).clip(2.0**-14 / self.threshold, None) + 1e-9
+        larger: Array = np.fmax(np.abs(sample.actual), sample.magnitude)
+        return larger.clip(2.0**-14 / self.threshold, None) + 1e-9
 
     def allowed(self, sample: Sample) -> Any:
         return np.maximum(_below(self.threshold), self.threshold * self._scale(sample))

@@ -98,16 +98,18 @@ class Auto(Rule):
         powers = binade(sample.magnitude + sample.bound, fmt)
         if self.budgets(fmt) > 1:
             return powers * cast + self.slack(sample, None)
-        is_below = np.abs(sample.actual) < powers
+        sizes = np.abs(sample.actual)
+        is_below = np.maximum(sizes, fmt.smallest_normal, out=sizes) < powers
         allowed = np.multiply(powers, cast, out=powers)
         allowed += sample.bound
         # Under a power of two the spacing halves, so a result there has had a smaller cast error.
-        below = np.flatnonzero(is_below & (sample.difference <= allowed)) if is_below.any() else ()
-        if len(below):
-            actual, expected, bound = (
-                sample.pick(each, below) for each in (sample.actual, sample.magnitude, sample.bound)
+        below = np.flatnonzero(is_below)
+        if below.size:
+            size, error, limit, expected, bound = (
+                sample.pick(each, below) for each in (sizes, sample.difference, allowed, sample.magnitude, sample.bound)
             )
-            allowed.flat[below] = cast * binade(np.maximum(np.abs(actual), (expected + bound) / 2), fmt) + bound
+            smaller = cast * binade(np.maximum(size, (expected + bound) / 2), fmt) + bound
+            allowed.flat[below] = np.where(error <= limit, smaller, limit)
         return allowed
 
     def slack(self, sample: Sample, allowed: Any) -> Any:

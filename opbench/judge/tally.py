@@ -137,10 +137,11 @@ def _largest_errors(shares: _Shares, rule: Rule, difference: Array) -> Totals:
     sample = shares.sample
     scratch = ulp(sample.magnitude, sample.format)
     max_ulp = np.divide(difference, scratch, out=scratch).max()
-    max_rel = np.divide(difference, sample.magnitude, out=scratch).max()
+    max_rel = np.fmax.reduce(np.divide(difference, sample.magnitude, out=scratch), axis=None, initial=0.0)
     if not max_rel < np.inf:
         # An error against an expected 0 has no relative size.
-        max_rel = scratch.max(where=(sample.magnitude > 0) | np.isinf(difference), initial=0.0)
+        scratch[(sample.magnitude == 0) & np.isfinite(difference)] = 0
+        max_rel = np.fmax.reduce(scratch, axis=None, initial=0.0)
     return {"max_rel": max_rel, "max_ulp": max_ulp, "max_beyond_rounding": _beyond_rounding(shares, rule, scratch)}
 
 

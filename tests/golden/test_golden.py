@@ -218,7 +218,8 @@ def test_a_derived_input_may_round_the_other_way_at_a_tie(golden, monkeypatch, x
 
 @pytest.mark.parametrize("op", ops.builtin_names())
 def test_a_drift_of_one_part_in_a_billion_shows_in_every_output(golden, op):
-    golden("update", "--float64", text=f"op: {op}\nshape: [3, 8]\ndtype: float32")
+    shape = [1, 2, 3, 8] if op.startswith("attention") else [3, 8]
+    golden("update", "--float64", text=f"op: {op}\nshape: {shape}\ndtype: float32")
     (folder,) = Path("golden").glob("*/*")
     records = json.loads((folder / "manifest.json").read_text())["tensors"]
     for name in (name for name, record in records.items() if record["role"] == "output"):
@@ -289,3 +290,18 @@ def test_goldens_of_the_first_release_hold(cli):
     stored = ROOT / "tests" / "data" / "goldens-v1"
     outcome = cli("golden", "check", stored / "cases.yaml", "--dir", stored)
     assert (outcome.code, outcome.out.splitlines()[-1]) == (0, "3 goldens: 3 ok")
+
+
+def test_an_inputs_own_shape_its_repeats_and_its_absence_are_changes_of_the_case(golden):
+    def text(bias):
+        return f"op: matmul\nshape: [3, 8]\ndtype: float32\ninputs: {{c: {bias}}}\n"
+
+    golden("update", text=text("{shape: [3, 3]}"))
+    assert status(golden("check")) == (0, "ok")
+    for bias, reason in [
+        ("{shape: [3, 1]}", "c was [3, 3], is [3, 1]"),
+        ("{shape: [3, 3], strides: [0, 1]}", "inputs.c.repeated_axes added"),
+        ("false", "inputs.c removed"),
+    ]:
+        outcome = golden("check", text=text(bias))
+        assert status(outcome) == (1, "changed") and reason in outcome.out

@@ -62,6 +62,7 @@ def file_system(request, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_kill_at_any_step(tmp_path, file_system):
     root, seen = tmp_path / "golden", set()
     for step in itertools.count():
@@ -102,6 +103,7 @@ def test_a_full_disk_leaves_the_old_golden(cli, write):
 
 
 @pytest.mark.parametrize("lock_file", [False, True])
+@pytest.mark.slow
 def test_updates_at_once_leave_each_case_whole(cli, write, lock_file):
     write("c.yaml", f"op: softmax\nshape: [4, 300]\ndtype: float32\nseed: {list(range(25))}")
     shutil.rmtree("golden", ignore_errors=True)

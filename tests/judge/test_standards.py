@@ -173,9 +173,9 @@ def test_msopst():
 
 
 def test_flash_allows_twice_the_baselines_largest_error_anywhere():
-    # The baseline gives [8, 0], so it is off by 0.25 at most.
-    assert passes("flash-2x", [8.75, 0.5], [8.25, 0], baseline_step=1)
-    assert not passes("flash-2x", [8.25, 0.5 + 2**-11], [8.25, 0], baseline_step=1)
+    # The baseline adds 1536 in float16, as eager PyTorch would, and gives [8, 0]. So it is off by 0.25 at most.
+    assert passes("flash-2x", [8.75, 0.5], [8.25, 0], baseline_step=2**-13)
+    assert not passes("flash-2x", [8.25, 0.5 + 2**-11], [8.25, 0], baseline_step=2**-13)
     # It is rounded to the output dtype, and the golden is not: 2048.5 gives 2048.
     assert passes("flash-2x", [2048, 1], [2048.5, 0])
     assert not passes("flash-2x", [2048, 1 + 2**-10], [2048.5, 0])

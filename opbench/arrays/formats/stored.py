@@ -63,12 +63,12 @@ def widen(stored: Array, carrier: type[np.floating[Any]] = np.float32) -> Array:
         bits <<= np.uint32(16)
         return bits.view(np.float32).astype(carrier, copy=False)
     if fmt.is_float and fmt.bits <= 8:
-        return np.asarray(_value_of_each_byte(fmt, carrier).take(stored.view(np.uint8), mode="clip"))
+        return np.asarray(_value_of_each_byte(fmt, np.dtype(carrier)).take(stored.view(np.uint8), mode="clip"))
     return stored.astype(carrier, order="C")
 
 
 @cache
-def _value_of_each_byte(fmt: Format, carrier: type[np.floating[Any]]) -> Array:
+def _value_of_each_byte(fmt: Format, carrier: np.dtype[Any]) -> Array:
     codes = np.arange(256) % (1 << fmt.bits)
     return codes.astype(np.uint8).view(fmt.storage).astype(carrier)
 
@@ -117,7 +117,8 @@ def _store_by_table(values: Array, fmt: Format, truncate: bool, saturate: bool) 
     index >>= dropped
     index += bits >> dropped
     codes = _code_of_high_bits(values.dtype, fmt, truncate, saturate)
-    return codes.take(index.view(f"i{values.itemsize}"), mode="clip").view(fmt.storage)
+    found: Array = codes.take(index.view(f"i{values.itemsize}"), mode="clip")
+    return found.view(fmt.storage)
 
 
 @cache

@@ -58,7 +58,8 @@ class Format:
             return np.dtype(self.name)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        kind: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(kind)
 
     @property
     def is_in_numpy(self) -> bool:

@@ -18,7 +18,7 @@ from opbench.backends.source import Source
 from opbench.backends.worker import UserKernels
 from opbench.cases.case import Case
 from opbench.errors import CaseError, Declined
-from opbench.formula.declare import line_in
+from opbench.formula.loading import line_in
 from opbench.formula.operator import Problem
 from opbench.sim.core import Core
 from opbench.sim.simulator import check_dtypes

@@ -114,7 +114,7 @@ class Core:
         kind = values.dtype.kind
         if fmt is None or fmt.is_float != (kind == "f"):
             fmt = self.precision.compute if kind == "f" else BOOL if kind == "b" else INT64
-        return Tile(self, values, fmt, self._buffer and self._room(values.shape, fmt))
+        return Tile(self, values, fmt, self._room(values.shape, fmt) if self._buffer else None)
 
     def multiplier(self, a: Format, b: Format) -> Multiplier:
         if (a, b) not in self._multipliers:

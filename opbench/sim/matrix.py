@@ -162,7 +162,7 @@ def _truncating_step(instruction: Instruction, running: Array) -> Callable[[Arra
         # Scaled by 2^(aligned_bits - largest exponent), the bits that survive are the integer part.
         np.subtract(reciprocal, exponent, exponent)
         terms *= scale
-        np.add.reduce(np.trunc(terms, terms), 0, None, running)
+        np.add.reduce(np.trunc(terms, terms), out=running)
         np.divide(running, scale, running)
         round_running()
 

@@ -80,16 +80,21 @@ def _probe(sample: Sample, rule: Auto) -> _Floors | None:
     floors = _Floors(_floor(error / np.where(sizes > 0, sizes, np.inf)), _floor(error / binade(sizes, fmt)))
     if np.count_nonzero(sizes < fmt.smallest_normal) > _FEW * probed.size:
         floors = replace(floors, smallest_normal=fmt.smallest_normal)
-    # The allowance has two parts, and either gives a floor. Its halving under a power of two needs a larger error.
-    by_rounding = replace(floors, spacing=min(floors.spacing, used * cast, _JUST_UNDER * fmt.unit_roundoff))
-    kept = np.count_nonzero(by_rounding.reached(error, expected, bound))
-    if kept <= _FEW * probed.size:
-        return by_rounding
-    by_bound = replace(floors, bound=min(used * budgets, _floor((error - rounding) / bound)))
-    kept_by_bound = np.count_nonzero(by_bound.reached(error, expected, bound))
-    if min(kept, kept_by_bound) > _MOST_KEPT * probed.size:
-        return None
-    return by_rounding if kept <= kept_by_bound else by_bound
+    # The allowance halves its rounding under a power of two, but only an error of at least this gets there.
+    half_step = min(floors.spacing, _JUST_UNDER * fmt.unit_roundoff)
+    # Any of these keeps every element that matters. Which keeps the fewest depends on what most of the allowance is.
+    choices = (
+        replace(floors, spacing=min(half_step, used * cast)),
+        replace(floors, bound=min(used * budgets, _floor((error - rounding) / bound))),
+        replace(floors, spacing=half_step, bound=used * budgets),
+    )
+    best, fewest = None, _MOST_KEPT * probed.size
+    for choice in choices:
+        if (kept := np.count_nonzero(choice.reached(error, expected, bound))) < fewest:
+            best, fewest = choice, kept
+        if kept <= _FEW * probed.size:
+            break
+    return best
 
 
 def _floor(figures: Array) -> float:

@@ -24,12 +24,21 @@ def as_float64(stored):
     return as_numpy(stored).astype(np.float64)
 
 
+def _in_view(stored, view):
+    """A copy with the view's strides, and all bits set in its gaps: NaN, or -1."""
+    size = stored.itemsize
+    memory = np.full((view.offset + view.extent) * size, 0xFF, np.uint8)
+    placed = np.ndarray(view.shape, stored.dtype, memory, view.offset * size, [each * size for each in view.strides])
+    placed[...] = stored
+    return as_numpy(placed)
+
+
 def kernel_outputs(function, case, problem):
     """The stored outputs of a kernel that takes keywords and returns a dict."""
+    inputs = {name: _in_view(each, case.inputs[name].view(each.shape)) for name, each in problem.inputs.items()}
+    formats = {"q_dtype": case.slots["q"].format.name} if case.op.name == "quantize" else {}
     with np.errstate(all="ignore"):
-        returned = function(
-            **{name: as_numpy(each).copy() for name, each in problem.inputs.items()}, **case.op.spoken(case.attributes)
-        )
+        returned = function(**inputs, **case.op.spoken(case.attributes), **formats)
     slots = {name: case.slots[name] for name in case.tolerances if name in returned}
     return {
         name: np.ascontiguousarray(returned[name]).reshape(slot.shape).view(slot.format.storage)

@@ -7,11 +7,12 @@ import operator
 from functools import partial
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from . import gelus, moments, norm_gradients, scans, softmaxes, sums
-from .arithmetic import TRUNCATING, through
+from .arithmetic import TRUNCATING, by_reciprocal, coarse, narrow_loads, through
 from .gelus import geglu, geglu_grad
-from .kernel import HALF_DTYPES, Kernel
+from .kernel import HALVES, SINGLE, Kernel
 from .moments import two_pass, welford
 from .norm_gradients import layernorm_backward, layernorm_grad, layernorm_grad_beta
 from .norms import layernorm, rmsnorm
@@ -74,16 +75,16 @@ def narrow_accumulator():
             # This operator has row sums as well as column sums, and either can be narrow.
             if (op, variant) == ("layernorm_backward", "within-tiles-512"):
                 narrow_rows = with_narrow_part(lambda total: layernorm_backward(total=total), narrow_in_order)
-                yield op, "row-sums-in-order", narrow_rows, HALF_DTYPES
+                yield op, "row-sums-in-order", narrow_rows, HALVES
             else:
-                yield op, variant, with_narrow_part(build, order), HALF_DTYPES
+                yield op, variant, with_narrow_part(build, order), HALVES
 
     def scan(dtype):
         return partial(sums.narrow_running_sums, dtype=dtype)
 
-    yield "cumsum", "in-order", with_narrow_part(cumsum, scan), HALF_DTYPES
+    yield "cumsum", "in-order", with_narrow_part(cumsum, scan), HALVES
     tiled = with_narrow_part(cumsum, lambda dtype: scans.blocked(256, scan(dtype)))
-    yield "cumsum", "within-tiles-256", tiled, HALF_DTYPES
+    yield "cumsum", "within-tiles-256", tiled, HALVES
     yield "cumsum", "always-float16", cumsum(scan(np.float16))
 
 
@@ -92,9 +93,9 @@ def narrow_carry():
         return scans.blocked(size, each, partial(sums.narrow_carries, dtype=dtype))
 
     for size, each in ((48, scans.in_order), (256, scans.doubling), (1024, scans.blelloch)):
-        yield "cumsum", f"tiles-{size}", with_narrow_part(cumsum, partial(scan, size, each)), HALF_DTYPES
+        yield "cumsum", f"tiles-{size}", with_narrow_part(cumsum, partial(scan, size, each)), HALVES
     for (op, build), size in zip(WITH_SUM.items(), (128, 96, 32, 48, 256, 128), strict=True):
-        yield op, f"tiles-{size}", with_narrow_part(build, partial(sums.narrow_carry, size)), HALF_DTYPES
+        yield op, f"tiles-{size}", with_narrow_part(build, partial(sums.narrow_carry, size)), HALVES
 
 
 def narrow_squares():
@@ -104,7 +105,7 @@ def narrow_squares():
         "rmsnorm": lambda square: rmsnorm(lanes(32), square=square),
     }
     for op, build in builds.items():
-        yield op, "storage-dtype", with_narrow_part(build, moments.narrow_square), HALF_DTYPES
+        yield op, "storage-dtype", with_narrow_part(build, moments.narrow_square), HALVES
         yield op, "always-float16", build(moments.narrow_square(np.float16))
 
 
@@ -238,13 +239,20 @@ def term_missing():
     curves = map(gelus.without_slope, (gelus.textbook_tanh, gelus.textbook_erf))
     yield "geglu_grad", "density", geglu_grad(*curves)
     yield "geglu_grad", "cubic", geglu_grad(gelus.without_cubic_rate)
+    yield "layernorm", "beta-omitted", with_arguments(layernorm(), beta=np.zeros_like)
+    yield "layernorm_grad", "gamma-omitted", with_arguments(layernorm_grad(), gamma=np.ones_like)
+    yield (
+        "layernorm_grad",
+        "wrong-exponent",
+        layernorm_grad(form=norm_gradients.chain_rule(lambda inv_std, chip: inv_std * inv_std)),
+    )
 
 
 def truncating_cast():
     for op, build in WITH_CHIP.items():
-        yield op, "every-output", build(chip=TRUNCATING), HALF_DTYPES
-    yield "layernorm", "welford-64-lanes", layernorm(welford(64), chip=TRUNCATING), HALF_DTYPES
-    yield "cumsum", "doubling", cumsum(scans.doubling, TRUNCATING), HALF_DTYPES
+        yield op, "every-output", build(chip=TRUNCATING), HALVES
+    yield "layernorm", "welford-64-lanes", layernorm(welford(64), chip=TRUNCATING), HALVES
+    yield "cumsum", "doubling", cumsum(scans.doubling, TRUNCATING), HALVES
 
 
 def zeros():
@@ -252,6 +260,42 @@ def zeros():
         yield op, "every-output", with_outputs(build(), unwritten)
     for op, name in (("layernorm_grad_beta", "pd_beta"), ("layernorm_backward", "pd_gamma")):
         yield op, "one-output", with_outputs(WITH_CHIP[op](), unwritten, name)
+
+
+def wrong_constant():
+    yield "layernorm", "hard-coded-epsilon", hard_coded(layernorm(), epsilon=1e-5)
+    yield "layernorm_grad", "hard-coded-epsilon", hard_coded(layernorm_grad(), epsilon=1e-5)
+    yield "geglu_grad", "mistyped-constant", geglu_grad(gelus.mistyped_cubic)
+    yield "layernorm_backward", "hard-coded-epsilon", hard_coded(layernorm_backward(), epsilon=1e-6)
+    yield "geglu", "mistyped-constant", geglu(gelus.mistyped_cubic)
+    yield "rmsnorm", "hard-coded-epsilon", hard_coded(rmsnorm(), epsilon=1e-5)
+
+
+def approximate_function():
+    yield "layernorm", "rsqrt-8-bits", layernorm(chip=coarse("rsqrt", 8))
+    yield "layernorm_grad", "rsqrt-12-bits", layernorm_grad(chip=coarse("rsqrt", 12))
+    yield "geglu_grad", "exp-8-bits", geglu_grad(gelus.sigmoid, chip=coarse("exp", 8))
+    yield "layernorm_backward", "rsqrt-8-bits", layernorm_backward(chip=coarse("rsqrt", 8))
+    yield "geglu", "reciprocal-12-bits", geglu(gelus.sigmoid, gelus.polynomial_erf, coarse("divide", 12))
+    yield "rmsnorm", "rsqrt-12-bits", rmsnorm(chip=coarse("rsqrt", 12))
+    yield "softmax", "exp-12-bits", softmax(softmaxes.two_pass(), coarse("exp", 12))
+    yield "softmax", "reciprocal-8-bits", softmax(softmaxes.two_pass(quotient=by_reciprocal), coarse("divide", 8))
+
+
+def narrow_intermediate():
+    yield "layernorm", "inputs", layernorm(chip=narrow_loads(np.float16)), SINGLE
+    yield "cumsum", "inputs", cumsum(chip=narrow_loads(np.float16)), SINGLE
+    yield "geglu_grad", "inputs", geglu_grad(chip=narrow_loads(np.float16)), SINGLE
+    yield "layernorm_backward", "inputs", layernorm_backward(chip=narrow_loads(bfloat16)), SINGLE
+    yield "softmax", "inputs", softmax(softmaxes.two_pass(), narrow_loads(np.float16)), SINGLE
+
+
+def narrow_operands():
+    yield "layernorm_grad_beta", "inputs", layernorm_grad_beta(chip=narrow_loads(bfloat16)), SINGLE
+
+
+def rescale_missing():
+    yield "softmax", "online-sum-not-rescaled", softmax(softmaxes.online(256, rescale=False))
 
 
 FAULTS = {
@@ -273,6 +317,11 @@ FAULTS = {
     "term-missing": term_missing,
     "truncating-cast": truncating_cast,
     "zeros": zeros,
+    "wrong-constant": wrong_constant,
+    "approximate-function": approximate_function,
+    "narrow-intermediate": narrow_intermediate,
+    "narrow-operands": narrow_operands,
+    "rescale-missing": rescale_missing,
 }
 
 FAULTY = [

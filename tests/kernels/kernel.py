@@ -1,10 +1,15 @@
-"""The record that describes one test kernel."""
+"""The record that describes one test kernel, and two ways to list the variants of a kernel factory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-ALL_DTYPES = ("float16", "bfloat16", "float32")
-HALF_DTYPES = ("float16", "bfloat16")
+from .arithmetic import quietly
+
+ALL = ("float16", "bfloat16", "float32")
+HALVES = ("float16", "bfloat16")
+FINE = ("float16", "float32")
+SINGLE = ("float32",)
 
 # The longest axis for kernels that take one Python step per element.
 LOOP_LIMIT = 32_768
@@ -22,5 +27,19 @@ class Kernel:
     name: str
     function: Callable[..., dict]
     fault: str | None = None
-    dtypes: tuple[str, ...] = ALL_DTYPES
+    dtypes: tuple[str, ...] = ALL
     max_axis: int | None = None
+
+    def fits(self, case):
+        is_short = max(case.shape, default=0) <= (self.max_axis or math.inf)
+        return self.op == case.op.name and case.dtype.name in self.dtypes and is_short
+
+
+def sound(make, name, dtypes=ALL, **form):
+    """A correct kernel from the factory `make`, which is named after its operator."""
+    return Kernel(make.__name__, name, quietly(make(**form)), None, dtypes)
+
+
+def broken(make, bug, fault=None, dtypes=ALL, **form):
+    """A kernel with the switch `bug` thrown. `fault` is the mistake's public name, if it has one."""
+    return Kernel(make.__name__, bug, quietly(make(bug=bug, **form)), fault or bug, dtypes)

@@ -1,0 +1,192 @@
+# Attention's gradients. shape is do's and q's, [B, H, S, D]; sizes gives G key heads and T keys.
+op: attention_backward
+dtype: [float16, bfloat16, float32]
+cases:
+  - name: typical
+    shape: [1, 2, 128, 64]
+    causal: [false, true]
+    tags: [core]
+
+  # Lengths that no tile divides. Beside negative scores, padding of 0 would weigh a lot.
+  - name: ragged
+    shape: [2, 3, 37, 24]
+    sizes: {T: 131}
+    inputs: {q: {mean: 0.7}, k: {mean: -0.7}}
+    tags: [core]
+
+  # The mask ends one past a tile's edge.
+  - name: tile-edge
+    shape: [1, 1, 129, 16]
+    causal: true
+    tags: [core]
+
+  # The mask is aligned to the last key. With 45 keys, the first 25 queries have none and give 0.
+  - name: unequal
+    shape: [1, 2, 70, 16]
+    sizes: {T: [45, 135]}
+    causal: true
+    tags: [core]
+
+  - name: decode
+    shape: [2, 4, 1, 32]
+    sizes: {G: 1, T: 263}
+    causal: true
+    tags: [core]
+
+  # Several key heads, each with several query heads.
+  - name: grouped
+    shape: [2, 6, 19, 16]
+    sizes: {G: 2}
+    tags: [core]
+
+  # With few keys, one rounding is not averaged away.
+  - name: few-keys
+    shape: [1, 2, 70, 16]
+    sizes: {T: [1, 3]}
+    tags: [core]
+
+  # dq is a sum over many keys, and in the next case dk and dv are sums over many queries.
+  - name: long
+    shape: [1, 1, 5, 16]
+    sizes: {T: 4099}
+    tags: [core]
+
+  - name: many-queries
+    shape: [1, 1, 2051, 16]
+    sizes: {T: 9}
+    inputs: {do: {mean: 2}}
+    tags: [core]
+
+  # The maximum grows in every tile, so an online softmax must rescale each time.
+  - name: rising
+    shape: [1, 1, 9, 16]
+    sizes: {T: 600}
+    inputs:
+      q: {dist: uniform, low: 0.5, high: 1.5}
+      k: {dist: linspace, low: -2, high: 2}
+    tags: [core]
+
+  # A few keys take all the weight. A scale that is slightly off shows here.
+  - name: sharp
+    shape: [1, 2, 40, 32]
+    sizes: {T: 150}
+    inputs: {q: {std: 8}}
+    tags: [core]
+
+  # Without the maximum subtracted, exp overflows here and underflows in the next case.
+  - name: large
+    shape: [1, 1, 19, 16]
+    sizes: {T: 70}
+    inputs: {q: {mean: 6}, k: {mean: 6, std: 0.3}}
+    tags: [core]
+
+  - name: very-negative
+    shape: [1, 1, 19, 16]
+    sizes: {T: 70}
+    inputs: {q: {mean: -6}, k: {mean: 6, std: 0.3}}
+    tags: [core]
+
+  # Scores near -14,000 lose to a mask of -10,000.
+  - name: below-the-mask
+    shape: [1, 1, 19, 16]
+    causal: true
+    inputs: {q: {mean: -60}, k: {mean: 60}}
+    tags: [core]
+
+  # Every key is the same token, so all weights are equal and round the same way.
+  - name: repeated
+    shape: [1, 1, 19, 16]
+    sizes: {T: 300}
+    causal: true
+    inputs: {k: {dist: constant, value: 0.7}, v: {mean: 1}}
+    tags: [core]
+
+  # A hard-coded 1/sqrt(D) shows.
+  - name: stated-scale
+    shape: [1, 1, 19, 16]
+    scale: 0.4
+    tags: [core]
+
+  # More queries than a grid's second axis holds.
+  - name: many-rows
+    shape: [1, 1, 65537, 1]
+    sizes: {T: 2}
+    dtype: bfloat16
+    tags: [core]
+
+  - name: empty
+    shape: [[0, 2, 5, 16], [1, 2, 0, 16]]
+    sizes: {T: 5}
+    dtype: float16
+    tags: [core]
+
+  # A Python kernel sees these views, with NaN in their gaps: thirds of one [B, S, 3, H, D] tensor.
+  - name: sliced
+    shape: [2, 2, 19, 16]
+    dtype: bfloat16
+    inputs:
+      q: {strides: [1824, 16, 96, 1]}
+      k: {strides: [1824, 16, 96, 1], offset: 32}
+      v: {strides: [1824, 16, 96, 1], offset: 64}
+    tags: [core]
+
+  - name: misaligned
+    shape: [1, 2, 19, 16]
+    dtype: float16
+    inputs: {q: {offset: 1}, k: {offset: 3}, v: {offset: 5}}
+    tags: [core]
+
+  - name: column-stride
+    shape: [1, 2, 19, 16]
+    dtype: float16
+    inputs: {do: {layout: transposed}, q: {layout: transposed}, k: {layout: transposed}, v: {layout: transposed}}
+    tags: [core]
+
+  # One key head, expanded to all.
+  - name: expanded
+    shape: [1, 2, 19, 16]
+    dtype: float32
+    inputs: {k: {strides: [304, 0, 16, 1]}, v: {strides: [304, 0, 16, 1]}}
+    tags: [core]
+
+  # Late queries see nothing of the first tiles.
+  - name: window
+    shape: [1, 1, 150, 16]
+    window: 9
+    causal: [false, true]
+    tags: [variants]
+
+  - name: soft-cap
+    shape: [1, 1, 40, 16]
+    sizes: {T: 70}
+    softcap: 2
+    causal: true
+    inputs: {q: {std: 3}}
+    tags: [variants]
+
+  - name: wide-soft-cap
+    shape: [1, 1, 40, 16]
+    sizes: {T: 70}
+    softcap: 30
+    inputs: {q: {std: 20}}
+    tags: [variants]
+
+  # Triton's default for float32.
+  - name: tf32
+    shape: [1, 1, 40, 32]
+    dtype: float32
+    precision: {matmul: tf32}
+    tags: [variants]
+
+  - name: chips
+    shape: [1, 1, 70, 32]
+    dtype: float16
+    causal: true
+    sim: {chip: [a100, h100, b200, ascend910b, ascend950]}
+    tags: [chips]
+
+  - name: golden
+    shape: [1, 2, 3, 8]
+    sizes: {G: 1, T: 5}
+    causal: true
+    tags: [golden]

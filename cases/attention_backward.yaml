@@ -108,22 +108,18 @@ cases:
     tags: [core]
 
   # More queries than a grid's second axis holds.
-  - name: many-rows
+  - name: grid-limit
     shape: [1, 1, 65537, 1]
     sizes: {T: 2}
-    dtype: bfloat16
     tags: [core]
 
   - name: empty
-    shape: [[0, 2, 5, 16], [1, 2, 0, 16]]
-    sizes: {T: 5}
-    dtype: float16
+    shape: [0, 2, 5, 16]
     tags: [core]
 
   # A Python kernel sees these views, with NaN in their gaps: thirds of one [B, S, 3, H, D] tensor.
   - name: sliced
     shape: [2, 2, 19, 16]
-    dtype: bfloat16
     inputs:
       q: {strides: [1824, 16, 96, 1]}
       k: {strides: [1824, 16, 96, 1], offset: 32}
@@ -132,22 +128,25 @@ cases:
 
   - name: misaligned
     shape: [1, 2, 19, 16]
-    dtype: float16
     inputs: {q: {offset: 1}, k: {offset: 3}, v: {offset: 5}}
     tags: [core]
 
   - name: column-stride
     shape: [1, 2, 19, 16]
-    dtype: float16
     inputs: {do: {layout: transposed}, q: {layout: transposed}, k: {layout: transposed}, v: {layout: transposed}}
     tags: [core]
 
   # One key head, expanded to all.
   - name: expanded
     shape: [1, 2, 19, 16]
-    dtype: float32
     inputs: {k: {strides: [304, 0, 16, 1]}, v: {strides: [304, 0, 16, 1]}}
     tags: [core]
+
+  - name: no-queries
+    shape: [1, 2, 0, 16]
+    sizes: {T: 5}
+    dtype: float16
+    tags: [variants]
 
   # Late queries see nothing of the first tiles.
   - name: window

@@ -85,39 +85,49 @@ cases:
       target: {values: [0, 2098]}
     tags: [core]
 
+  # Whole tiles are masked: the first 1,024 elements, and the last 512.
+  - name: masked-tiles
+    shape: [1, 2048]
+    inputs:
+      target: {values: [1027]}
+      logits:
+        values:
+          - &masked [&m64 [&m8 [-.inf, -.inf, -.inf, -.inf, -.inf, -.inf, -.inf, -.inf], *m8, *m8, *m8, *m8, *m8, *m8, *m8],
+                     *m64, *m64, *m64, *m64, *m64, *m64, *m64]
+          - *masked
+          - &seen [&s64 [&s8 [0.3, -1.2, 2.1, 0.8, -0.4, 1.5, -2.6, 0.1], *s8, *s8, *s8, *s8, *s8, *s8, *s8],
+                   *s64, *s64, *s64, *s64, *s64, *s64, *s64]
+          - *masked
+    tags: [core]
+
   # More rows than a grid's second axis holds, and a long sum of losses.
-  - name: many-rows
+  - name: grid-limit
     shape: [65537, 2]
     tags: [core]
 
   - name: empty
     shape: [0, 32]
-    dtype: float16
     reduction: [sum, none]
     tags: [core]
 
   # A Python kernel sees these views, with NaN or a marker in their gaps.
   - name: sliced
     shape: [9, 64]
-    dtype: bfloat16
     inputs: {logits: {strides: [192, 1], offset: 64}, target: {strides: [2], offset: 1}}
     tags: [core]
 
   - name: misaligned
     shape: [9, 64]
-    dtype: float16
     inputs: {logits: {offset: 1}}
     tags: [core]
 
   - name: column-stride
     shape: [9, 70]
-    dtype: float16
     inputs: {logits: {layout: transposed}}
     tags: [core]
 
   - name: expanded
     shape: [9, 70]
-    dtype: float32
     inputs: {logits: {strides: [0, 1]}}
     tags: [core]
 

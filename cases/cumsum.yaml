@@ -53,6 +53,37 @@ cases:
     inputs: {x: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs: {x: {layout: transposed}}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs: {x: {strides: [960, 192, 1], offset: 64}}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs: {x: {offset: 1}}
+    tags: [core]
+
+  # One row, repeated.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {x: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 2]
+    tags: [core]
+
   # The library alone: rounds of 16 rows in the smallest buffer that it accepts. -v shows the plan.
   - name: rounds
     shape: [40, 160]
@@ -88,6 +119,33 @@ cases:
     dtype: float16
     inputs: {x: {dist: special}}
     tags: [golden]
+
+  - name: directions
+    shape: [5, 300]
+    exclusive: [false, true]
+    reverse: [false, true]
+    axis: [-1, 0]
+    dtype: float16
+    tags: [variants]
+
+  - name: integers
+    shape: [5, 3000]
+    dtype: [int32, int64]
+    exclusive: [false, true]
+    tags: [variants]
+
+  - name: counting
+    shape: [5, 300]
+    dtype: bool
+    outputs: {y: {dtype: int64}, last_row: false}
+    tags: [variants]
+
+  # An offset that 32 bits cannot hold. The gap takes no memory on the host.
+  - name: past-int32
+    shape: [2, 64]
+    dtype: float16
+    inputs: {x: {strides: [2147483648, 1]}}
+    tags: [strides]
 
   - name: golden
     shape: [3, 37]

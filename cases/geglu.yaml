@@ -44,6 +44,37 @@ cases:
     inputs: {x: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs: {x: {layout: transposed}}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs: {x: {strides: [960, 192, 1], offset: 64}}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs: {x: {offset: 1}}
+    tags: [core]
+
+  # One row, repeated.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {x: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 2]
+    tags: [core]
+
   - name: chips
     shape: [12, 2066]
     dtype: float16

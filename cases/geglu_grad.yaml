@@ -44,6 +44,43 @@ cases:
     inputs: {x: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs:
+      dy: {layout: transposed}
+      x: {layout: transposed}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs:
+      dy: {strides: [960, 192, 1], offset: 64}
+      x: {strides: [1920, 384, 1], offset: 128}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs:
+      dy: {offset: 1}
+      x: {offset: 3}
+    tags: [core]
+
+  # One row, repeated, as autograd hands on the gradient of a sum over rows.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {dy: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 1]
+    tags: [core]
+
   # The saved gelu is used as given, not computed again.
   - name: given-gelu
     shape: [9, 130]

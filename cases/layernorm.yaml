@@ -68,6 +68,59 @@ cases:
     inputs: {x: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs:
+      x: {layout: transposed}
+      gamma: {strides: [2]}
+      beta: {strides: [2]}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs: {x: {strides: [960, 192, 1], offset: 64}}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs:
+      x: {offset: 1}
+      gamma: {offset: 3}
+      beta: {offset: 5}
+    tags: [core]
+
+  # One row, repeated.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {x: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 2]
+    inputs: {x: {std: 0.003}}
+    tags: [core]
+
+  # A floor under the variance shows only where epsilon is far below it.
+  - name: tiny-variance
+    shape: [9, 100]
+    dtype: [bfloat16, float32]
+    epsilon: 1e-20
+    inputs: {x: {std: 1e-7}}
+    tags: [core]
+
+  - name: tiny-variance
+    shape: [9, 100]
+    dtype: float16
+    epsilon: 1e-12
+    inputs: {x: {std: 1e-4}}
+    tags: [core]
+
   - name: transposed
     shape: [9, 200]
     inputs: {x: {layout: transposed}}
@@ -107,6 +160,34 @@ cases:
     shape: [16, 256]
     dtype: float16
     precision: {compute: float16, accumulate: float32}
+
+  - name: two-axes
+    shape: [3, 5, 37]
+    normalized_axes: 2
+    tags: [variants]
+
+  - name: no-beta
+    shape: [7, 100]
+    inputs: {beta: false}
+    tags: [variants]
+
+  - name: no-parameters
+    shape: [7, 100]
+    inputs: {gamma: false, beta: false}
+    tags: [variants]
+
+  - name: chips
+    shape: [[20, 640], [7, 77]]
+    dtype: [float16, float32]
+    sim: {chip: [ascend910b, ascend310p, ascend950]}
+    tags: [chips]
+
+  # An offset that 32 bits cannot hold. The gap takes no memory on the host.
+  - name: past-int32
+    shape: [2, 64]
+    dtype: float16
+    inputs: {x: {strides: [2147483648, 1]}}
+    tags: [strides]
 
   - name: golden
     shape: [3, 37]

@@ -53,6 +53,54 @@ cases:
     inputs: {dy: {layout: padded}, x: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs:
+      dy: {layout: transposed}
+      x: {layout: transposed}
+      gamma: {strides: [2]}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs:
+      dy: {strides: [960, 192, 1], offset: 64}
+      x: {strides: [960, 192, 1], offset: 64}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs:
+      dy: {offset: 1}
+      x: {offset: 3}
+      gamma: {offset: 5}
+    tags: [core]
+
+  # One row, repeated, as autograd hands on the gradient of a sum over rows.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {dy: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 2]
+    inputs: {x: {std: 0.003}}
+    tags: [core]
+
+  # A floor under the variance shows only where epsilon is far below it.
+  - name: tiny-variance
+    shape: [9, 100]
+    dtype: [bfloat16, float32]
+    epsilon: 1e-20
+    inputs: {x: {std: 1e-7}}
+    tags: [core]
+
   # The 950 sums in lanes, the others in a tree.
   - name: chips
     shape: [20, 640]

@@ -30,6 +30,44 @@ cases:
     inputs: {dy: {layout: padded}, res_for_gamma: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs:
+      dy: {layout: transposed}
+      res_for_gamma: {layout: transposed}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs:
+      dy: {strides: [960, 192, 1], offset: 64}
+      res_for_gamma: {strides: [960, 192, 1], offset: 64}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs:
+      dy: {offset: 1}
+      res_for_gamma: {offset: 3}
+    tags: [core]
+
+  # One row, repeated, as autograd hands on the gradient of a sum over rows.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {dy: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 2]
+    inputs: {dy: {dist: impulse, every: 65537, axis: 0}}
+    tags: [core]
+
   # The accumulators outlive each round, so every buffer size gives the same bits. -v shows the plan.
   - name: rounds
     shape: [3, 11, 128]

@@ -73,46 +73,45 @@ cases:
     tags: [core]
 
   # More rows than a grid's second axis holds.
-  - name: many-rows
+  - name: grid-limit
     shape: [65537, 2]
     sizes: {N: 2}
-    dtype: float16
     tags: [core]
 
-  # No rows, and then no products: y is zeros.
   - name: empty
-    shape: [[0, 32], [5, 0]]
+    shape: [0, 32]
     sizes: {N: 8}
-    dtype: float16
     tags: [core]
 
   # A Python kernel sees these views, with NaN in their gaps. A linear layer's weight is a transposed b.
   - name: transposed
     shape: [19, 70]
     sizes: {N: 37}
-    dtype: float16
     inputs: {a: {layout: [padded, transposed]}, b: {layout: transposed}}
     tags: [core]
 
   - name: sliced
     shape: [19, 64]
     sizes: {N: 32}
-    dtype: bfloat16
     inputs: {a: {strides: [192, 1], offset: 64}, b: {strides: [96, 1], offset: 32}}
     tags: [core]
 
   - name: misaligned
     shape: [16, 64]
-    dtype: float16
     inputs: {a: {offset: 1}, b: {offset: 3}}
     tags: [core]
 
   - name: expanded
     shape: [3, 5, 40]
     sizes: {N: 12}
-    dtype: float32
     inputs: {b: {strides: [0, 12, 1]}}
     tags: [core]
+
+  # y is zeros.
+  - name: no-products
+    shape: [5, 0]
+    dtype: float16
+    tags: [variants]
 
   - name: shared-weight
     shape: [3, 5, 40]

@@ -65,38 +65,32 @@ cases:
     tags: [core]
 
   # More rows than a grid's second axis holds.
-  - name: many-rows
+  - name: grid-limit
     shape: [65537, 2]
-    dtype: float16
     tags: [core]
 
   - name: empty
     shape: [0, 32]
-    dtype: float16
     tags: [core]
 
   # A Python kernel sees these views, with NaN in their gaps.
   - name: sliced
     shape: [9, 64]
-    dtype: bfloat16
     inputs: {x: {strides: [192, 1], offset: 64}}
     tags: [core]
 
   - name: misaligned
     shape: [9, 64]
-    dtype: float16
     inputs: {x: {offset: 1}}
     tags: [core]
 
   - name: column-stride
     shape: [9, 70]
-    dtype: float16
     inputs: {x: {layout: transposed}}
     tags: [core]
 
   - name: expanded
     shape: [9, 70]
-    dtype: float32
     inputs: {x: {strides: [0, 1]}}
     tags: [core]
 

@@ -70,6 +70,57 @@ cases:
     inputs: {x: {layout: padded}}
     tags: [core]
 
+  - name: column-stride
+    shape: [9, 70]
+    inputs: {x: {layout: transposed}}
+    tags: [core]
+
+  # The middle third of a fused tensor.
+  - name: sliced
+    shape: [2, 5, 64]
+    inputs: {x: {strides: [960, 192, 1], offset: 64}}
+    tags: [core]
+
+  - name: misaligned
+    shape: [9, 64]
+    inputs: {x: {offset: 1}}
+    tags: [core]
+
+  # One row, repeated.
+  - name: expanded
+    shape: [9, 70]
+    inputs: {x: {strides: [0, 1]}}
+    tags: [core]
+
+  - name: empty
+    shape: [0, 64]
+    tags: [core]
+
+  # More rows than a grid's second axis holds.
+  - name: grid-limit
+    shape: [65537, 2]
+    tags: [core]
+
+  # Every other element is masked, so some lanes see nothing but -Inf.
+  - name: masked-lanes
+    shape: [2, 2100]
+    inputs: {x: {dist: impulse, every: 2, value: -.inf}}
+    tags: [core]
+
+  # Whole tiles are masked: the first 1,024 elements, and the last 512.
+  - name: masked-tiles
+    shape: [1, 2048]
+    inputs:
+      x:
+        values:
+          - &masked [&m64 [&m8 [-.inf, -.inf, -.inf, -.inf, -.inf, -.inf, -.inf, -.inf], *m8, *m8, *m8, *m8, *m8, *m8, *m8],
+                     *m64, *m64, *m64, *m64, *m64, *m64, *m64]
+          - *masked
+          - &seen [&s64 [&s8 [0.3, -1.2, 2.1, 0.8, -0.4, 1.5, -2.6, 0.1], *s8, *s8, *s8, *s8, *s8, *s8, *s8],
+                   *s64, *s64, *s64, *s64, *s64, *s64, *s64]
+          - *masked
+    tags: [core]
+
   - name: masked
     shape: [2, 4]
     inputs: {x: {values: [[0.5, -.inf, 2, -.inf], [-.inf, -.inf, -.inf, 1]]}}
@@ -77,6 +128,13 @@ cases:
   - name: longest-row
     shape: [2, 65536]
     dtype: float32
+
+  # An offset that 32 bits cannot hold. The gap takes no memory on the host.
+  - name: past-int32
+    shape: [2, 64]
+    dtype: float16
+    inputs: {x: {strides: [2147483648, 1]}}
+    tags: [strides]
 
   - name: golden
     shape: [3, 37]

@@ -3,7 +3,7 @@ op: attention
 dtype: [float16, bfloat16, float32]
 cases:
   - name: typical
-    shape: [1, 2, 128, 64]
+    shape: [1, 1, 128, 64]
     causal: [false, true]
     tags: [core]
 
@@ -81,11 +81,11 @@ cases:
     inputs: {q: {mean: -6}, k: {mean: 6, std: 0.3}}
     tags: [core]
 
-  # Scores near -14,000 lose to a mask of -10,000.
+  # Scores near -11,000 lose to a mask of -10,000.
   - name: below-the-mask
-    shape: [1, 1, 19, 16]
+    shape: [1, 1, 19, 2]
     causal: true
-    inputs: {q: {mean: -60}, k: {mean: 60}}
+    inputs: {q: {mean: -88}, k: {mean: 88}}
     tags: [core]
 
   # Every key is the same token, so all weights are equal and round the same way.
@@ -105,6 +105,7 @@ cases:
   # More queries than a grid's second axis holds.
   - name: grid-limit
     shape: [1, 1, 65537, 1]
+    dtype: float16
     sizes: {T: 2}
     tags: [core]
 

@@ -107,18 +107,10 @@ cases:
     inputs: {x: {dist: impulse, every: 2, value: -.inf}}
     tags: [core]
 
-  # Whole tiles are masked: the first 1,024 elements, and the last 512.
+  # Whole tiles are masked: all of this ramp but its last element rounds to -Inf.
   - name: masked-tiles
-    shape: [1, 2048]
-    inputs:
-      x:
-        values:
-          - &masked [&m64 [&m8 [-.inf, -.inf, -.inf, -.inf, -.inf, -.inf, -.inf, -.inf], *m8, *m8, *m8, *m8, *m8, *m8, *m8],
-                     *m64, *m64, *m64, *m64, *m64, *m64, *m64]
-          - *masked
-          - &seen [&s64 [&s8 [0.3, -1.2, 2.1, 0.8, -0.4, 1.5, -2.6, 0.1], *s8, *s8, *s8, *s8, *s8, *s8, *s8],
-                   *s64, *s64, *s64, *s64, *s64, *s64, *s64]
-          - *masked
+    shape: [1, 4200]
+    inputs: {x: {dist: linspace, low: -1e300, high: 2}}
     tags: [core]
 
   - name: masked

@@ -139,7 +139,7 @@ class MsOpSt(Rule):
 
     def _scale(self, sample: Sample) -> Array:
         larger: Array = np.fmax(np.abs(sample.actual), sample.magnitude)
-        return larger.clip(2.0**-14 / self.threshold, None) + 1e-9
+        return np.asarray(larger.clip(2.0**-14 / self.threshold, None) + 1e-9)
 
     def allowed(self, sample: Sample) -> Any:
         return np.maximum(_below(self.threshold), self.threshold * self._scale(sample))

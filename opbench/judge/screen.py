@@ -90,7 +90,7 @@ def _probe(sample: Sample, rule: Auto) -> _Floors | None:
     )
     best, fewest = None, _MOST_KEPT * probed.size
     for choice in choices:
-        if (kept := np.count_nonzero(choice.reached(error, expected, bound))) < fewest:
+        if (kept := int(np.count_nonzero(choice.reached(error, expected, bound)))) < fewest:
             best, fewest = choice, kept
         if kept <= _FEW * probed.size:
             break

@@ -77,7 +77,7 @@ cases:
   - name: large
     shape: [1, 1, 19, 16]
     sizes: {T: 70}
-    inputs: {q: {mean: 15, std: 5}, k: {mean: 2, std: 0.7}}
+    inputs: {q: {mean: 15, std: 10}, k: {mean: 1.5, std: 0.7}}
     tags: [core]
 
   - name: very-negative

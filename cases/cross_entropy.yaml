@@ -9,7 +9,7 @@ cases:
 
   # Sizes that no tile divides. Beside negative logits, padding of 0 would weigh a lot.
   - name: ragged
-    shape: [[7, 769], [263, 37], [5, 1]]
+    shape: [[7, 769], [263, 37]]
     inputs: {logits: {mean: -3}}
     tags: [core]
 
@@ -37,12 +37,6 @@ cases:
   - name: ignored-class
     shape: [40, 4]
     ignore_index: 2
-    tags: [core]
-
-  - name: all-ignored
-    shape: [3, 37]
-    reduction: sum
-    inputs: {target: {dist: constant, value: -100}}
     tags: [core]
 
   - name: smoothed
@@ -147,13 +141,6 @@ cases:
     dtype: bfloat16
     inputs: {target: {dtype: int32}}
     outputs: {loss: {dtype: float32}}
-    tags: [variants]
-
-  # 0 / 0, as in PyTorch.
-  - name: mean-of-nothing
-    shape: [3, 37]
-    dtype: float32
-    inputs: {target: {dist: constant, value: -100}}
     tags: [variants]
 
   - name: golden

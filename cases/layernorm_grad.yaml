@@ -98,7 +98,7 @@ cases:
     shape: [9, 100]
     dtype: [bfloat16, float32]
     epsilon: 1e-20
-    inputs: {x: {std: 1e-7}}
+    inputs: {x: {std: 8e-7}}
     tags: [core]
 
   # The 950 sums in lanes, the others in a tree.

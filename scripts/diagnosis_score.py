@@ -58,7 +58,10 @@ def _planted(fault: str, case: Case, problem: Problem) -> Mapping[str, Array]:
 
 def _kernels(group: str, case: Case) -> Iterator[tuple[str, str, Any]]:
     if group == "planted":
-        yield from ((fault, fault, partial(_planted, fault)) for fault in faults.applicable(case.op))
+        yield from (
+            (fault, fault, partial(_planted, fault))
+            for fault in faults.applicable(Problem(case.op, case.attributes, case.dtype, case.precision, case.slots))
+        )
         return
     for kernel in KERNELS[group]:
         fits = kernel.max_axis is None or max(case.shape) <= kernel.max_axis

@@ -34,6 +34,7 @@ from opbench.sim.simulator import simulate
 # The most elements of a case that is simulated again, whole, with a fault planted.
 _SMALL = 1 << 18
 _GROSS_ULP = 16
+_CAN_LEAVE_ZEROS = (Fault.EXP_OVERFLOW, Fault.PADDING_COUNTED, Fault.NARROW_SQUARES)
 
 
 def find_causes(
@@ -73,11 +74,9 @@ def find_faults(
 
     if only_zeros or excerpt.wrong_outputs <= set(blank):
         # An overflow, or padding that swamps a row, can also leave nothing but zeros.
-        return zeros + [
-            each
-            for each in formulas()
-            if each.name in (Fault.EXP_OVERFLOW, Fault.PADDING_COUNTED, Fault.NARROW_SQUARES)
-        ]
+        swamping = [each for each in formulas() if each.name in _CAN_LEAVE_ZEROS]
+        # A kernel that wrote its other outputs has hardly forgotten this one.
+        return swamping + zeros if len(blank) < len(outputs) else zeros + swamping
     return _first(
         # An overflow may happen to fall in the tail, and a formula that predicts its place says more.
         lambda: formulas() if np.isnan(excerpt.actual).any() else [],

@@ -7,6 +7,8 @@ import numpy as np
 
 from opbench.arrays.formats import Array
 from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
+from opbench.diagnose.fitting import fit_sums
+from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import cause_at
 from opbench.formula.budget.looks import sample_scales
 from opbench.formula.emulation import Emulation
@@ -19,8 +21,8 @@ _SAMPLES = 6
 _FEWEST_ELEMENTS = 64
 _ROUNDINGS = (Fault.NARROW_INTERMEDIATE, Fault.NARROW_OPERANDS, Fault.NARROW_SQUARES, Fault.APPROXIMATE_FUNCTION)
 # How much larger than the sampled errors a kernel's may be. An accumulator's depend on how often it is rounded.
-_SIZES = {Fault.NARROW_ACCUMULATOR: (1 / 16, 6.0), Fault.APPROXIMATE_FUNCTION: (1 / 16, 4.0)}
-_USUAL_SIZES = (0.6, 1.7)
+_SIZES = {Fault.NARROW_ACCUMULATOR: (1 / 24, 8.0), Fault.APPROXIMATE_FUNCTION: (1 / 24, 4.0)}
+_USUAL_SIZES = (0.5, 2.0)
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,25 @@ def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None
     best = int(likelihoods.argmax())
     deviations, telling = np.sqrt(squares / spread[best]), spread[best] > 2 * floor
     is_noise = telling.sum() >= _FEWEST_ELEMENTS // 2 and 0.5 < np.median(deviations[telling]) < 0.95
-    fits = is_noise and np.mean(deviations > 5) < 0.015 and np.median(deviations[excerpt.suspects[usable]]) < 4
+    fits = (
+        is_noise
+        and 0 < best < len(sizes) - 1
+        and np.mean(deviations > 5) < 0.015
+        and np.median(deviations[excerpt.suspects[usable]]) < 4
+    )
     return _Score(mutation, float(likelihoods[best]), float(sizes[best, 0]), bool(fits))
+
+
+def _is_by_lines(excerpt: Excerpt) -> bool:
+    summed = traced(excerpt).summed
+    return len({terms.shape for terms in summed}) == 1 and fit_sums(excerpt, range(len(summed))).holds
+
+
+def _was_replayed(excerpt: Excerpt, mutation: Mutation) -> bool:
+    if mutation.evidence is Evidence.VALUES:
+        return mutation.fault is not Fault.APPROXIMATE_FUNCTION
+    narrow = [node for node in ordered(mutation.build(mutation.numbers[0]).values()) if node.kind is Kind.MATMUL]
+    return not any(node.detail.format for node in narrow)
 
 
 def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cause]:
@@ -70,13 +89,19 @@ def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cau
         return []
     if excerpt.cost(excerpt.graph, is_fresh=True) > AFFORDABLE:
         return []
-    tried = (each for each in mutations if each.evidence is Evidence.NOISE or each.fault in _ROUNDINGS)
-    scores = sorted(filter(None, (_score(excerpt, each, usable) for each in tried)), key=lambda each: -each.likelihood)
+    tried = [each for each in mutations if each.evidence is Evidence.NOISE or each.fault in _ROUNDINGS]
+    scores = list(filter(None, (_score(excerpt, each, usable) for each in tried)))
+    # Errors that a line's sums explain are one piece of evidence a line, not one an element.
+    margin = max(8, usable.sum() / 100) * (max(usable.shape[1] / 10, 1) if _is_by_lines(excerpt) else 1)
+    # What could have been replayed has been already, and must do clearly better to be believed now.
+    scores.sort(key=lambda each: 2 * margin * _was_replayed(excerpt, each.mutation) - each.likelihood)
     if not scores or not (best := scores[0]).fits:
         return []
-    rival = next((each for each in scores if each.mutation.fault is not best.mutation.fault), None)
-    if rival and best.likelihood - rival.likelihood < max(8, usable.sum() / 100):
-        return []
+    for rival in (each for each in scores if each.mutation.fault is not best.mutation.fault):
+        if best.likelihood - rival.likelihood < margin and _was_replayed(excerpt, rival.mutation) <= _was_replayed(
+            excerpt, best.mutation
+        ):
+            return []
     what = best.mutation.described(best.mutation.numbers[0])
     evidence = f"the errors are large just where {what} makes them, and {best.size:.2g} times its size"
     return [cause_at(best.mutation.place, best.mutation.fault, evidence)]

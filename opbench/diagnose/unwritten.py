@@ -167,6 +167,22 @@ def _garbage(excerpt: Excerpt, name: str, tensor: Array) -> str:
     return ""
 
 
+def _stale(excerpt: Excerpt, name: str, tensor: Array) -> str:
+    """A kernel that works in place leaves an input's values in the tail that it skips."""
+    span = excerpt.spans[name]
+    wrong = excerpt.places[:, span][excerpt.suspects[:, span]]
+    inputs = {
+        key: each
+        for key, each in excerpt.problem.inputs.items()
+        if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)
+    }
+    for axis, (key, source) in product(_axes(excerpt.problem, name), inputs.items()):
+        start = next((each for each in axis.tails() if each <= axis.position(wrong).min()), 0)
+        if start and np.array_equal(*(axis.slabs(_bits(each), start, axis.length) for each in (tensor, source))):
+            return axis.describe(name, start, f"the values of {key}")
+    return ""
+
+
 def _is_unrelated(found: Array, due: Array) -> bool:
     # A wrong parameter or statistic leaves each column, or each row, a linear function of what is due.
     tests = [_correlations(a, b) for a, b in ((found, due), (found.T, due.T)) if a.shape[1] >= 3]
@@ -181,7 +197,8 @@ def dropped_tails(excerpt: Excerpt, actual: Mapping[str, Array], blank: Sequence
     """
     wrong = [name for name in excerpt.widths if name in excerpt.wrong_outputs - set(blank)]
     texts = [
-        _filled(excerpt, name, actual[name], anything) or (_garbage(excerpt, name, actual[name]) if anything else "")
+        _filled(excerpt, name, actual[name], anything)
+        or (_stale(excerpt, name, actual[name]) or _garbage(excerpt, name, actual[name]) if anything else "")
         for name in wrong
     ]
     return [Cause(Fault.TAIL_DROPPED, texts[0])] if texts and all(texts) else []

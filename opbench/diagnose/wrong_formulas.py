@@ -16,6 +16,7 @@ from opbench.judge.results import Cause
 
 _FINALISTS = 6
 _FITTING_STEPS = 12
+_VAGUE = (Fault.NARROW_INTERMEDIATE,)
 # The elements of whole tensors that all the candidates together may go through.
 _WHOLE_WORK = 16 * AFFORDABLE
 
@@ -64,7 +65,8 @@ def _fitted(excerpt: Excerpt, mutation: Mutation, start: float) -> float | None:
         other_left = left(other)
         if np.square(other_left).sum() < np.square(best_left).sum():
             best, other, best_left, other_left = other, best, other_left, best_left
-    return best if best != mutation.original else None
+    # A factor near zero is something left out, and no constant.
+    return best if best != mutation.original and (abs(best) > 0.01 or mutation.original != 1) else None
 
 
 def _tried(probe: Excerpt, mutations: Iterable[Mutation]) -> Iterator[tuple[float, Mutation, Any]]:
@@ -107,7 +109,9 @@ def matches(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Match]:
         bound = np.where(np.isinf(excerpt.bound), np.inf, excerpt.budget(graph))
         if (matched := reproduced(excerpt, values, np.fmax(bound, np.fmin(excerpt.bound, 4 * bound)))) is not None:
             evidence = f"matches {mutation.described(number)} on {excerpt.share_text(matched)}"
-            found[mutation.fault] = Match(cause_at(mutation.place, mutation.fault, evidence), scatter(excerpt, values))
+            # Rounding away a small term equals leaving it out, and says less.
+            closeness = scatter(excerpt, values) * 1.1 + 1 if mutation.fault in _VAGUE else scatter(excerpt, values)
+            found[mutation.fault] = Match(cause_at(mutation.place, mutation.fault, evidence), closeness)
     return sorted(found.values(), key=lambda each: float(f"{each.scatter:.3g}"))
 
 

@@ -57,6 +57,16 @@ def is_softmax(node: Node) -> bool:
     return scores_of(node.args[0] if node.kind is Kind.DIVIDE else node) is not None
 
 
+def logistic_exponent(node: Node) -> Node | None:
+    """u, if this node divides by 1 + exp(u)."""
+    divisor = behind(node.args[1]) if node.kind is Kind.DIVIDE else node
+    if node.kind is not Kind.DIVIDE or divisor.kind is not Kind.ADD:
+        return None
+    one, growth = sorted(map(behind, divisor.args), key=lambda each: each.kind is Kind.FUNCTION)
+    is_logistic = one.kind is Kind.CONSTANT and (one.detail == 1).all() and growth.kind is Kind.FUNCTION
+    return growth.args[0] if is_logistic and growth.detail == "exp" else None
+
+
 def _scaled_first(difference: Node) -> Node:
     """Kernels built on exp2 scale x by log2(e) before they subtract. Scaling by 1 gives the budget that rounding."""
     x, shift = difference.args

@@ -241,7 +241,7 @@ class Comparison:
                 yield f"{count} elements of {result.name} are too ill-conditioned to bound; anything but NaN passes"
             # An output that is zero on paper has no error that is a share of it.
             elif weak.get(result.name, 0) > 1e-4:
-                yield f"the budget of {result.name} is so wide here that a {GROSS:.0%} error in every element would pass"
+                yield f"the budget of {result.name} is so wide that a {GROSS:.0%} error in every element would pass"
             if (count := int(figures.get("special_expected", 0))) and self._has_unasked_specials(result.name):
                 yield f"{count} expected values of {result.name} are NaN or Inf although every input is finite"
             yield from leak_warning(result, figures)

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from opbench.arrays.formats import Array, ulp
+from opbench.arrays.formats import FLOAT32, Array, ulp
 from opbench.formula.budget.bounded import Bound, Bounded, Model, is_zero, plus, times, underflow
 from opbench.formula.budget.products import accumulator_start
 from opbench.formula.emulation import is_approximable
 from opbench.formula.functions import FAST_RECIPROCAL, FUNCTIONS, INSTRUCTION
 from opbench.formula.graph import Node, Type
+from opbench.formula.points import logistic_exponent
 from opbench.formula.precision import Functions
 
 # No format has a result beyond exp of this, and the cap keeps the bound of exp(-inf) finite.
@@ -32,12 +33,21 @@ def convert(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
     return Bounded(value, 0.0 if is_held else model.unit, a.error)
 
 
+def _regrouped(model: Model, a: Bounded, b: Bounded) -> Bound:
+    """A kernel may factor a sum another way, as in p * (1 - lr * decay), and so round each term twice more."""
+    if not model.measures or (a.is_exact and b.is_exact) or not model.precision.compute.holds(FLOAT32):
+        return 0.0
+    return 2 * model.unit * (a.magnitude + b.magnitude)
+
+
 def add(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
-    return model.step(value, model.unit, a.error, b.error, accumulator_start(model, node, a, b))
+    return model.step(
+        value, model.unit, a.error, b.error, accumulator_start(model, node, a, b), _regrouped(model, a, b)
+    )
 
 
 def subtract(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
-    return model.step(value, model.unit, a.error, b.error)
+    return model.step(value, model.unit, a.error, b.error, _regrouped(model, a, b))
 
 
 def same_size(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
@@ -89,10 +99,13 @@ def divide(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bo
     carried = 0.0 if is_zero(a.absolute) else a.absolute / least
     # A divisor this large has overflowed, or its reciprocal is flushed, as in a sigmoid's tail. The result is 0.
     huge = min(model.precision.compute.largest, 1 / model.tiny)
-    lost = 0.0
+    lost: Bound = 0.0
     if not b.magnitude.max(initial=0) <= huge:
         is_lost = b.magnitude > huge
         growth, lost = np.where(is_lost, 0.0, growth), np.where(is_lost, np.abs(value), 0.0)
+    if model.precision.functions == Functions.FAST and logistic_exponent(node):
+        # A sigmoid may be 0.5 + 0.5 * tanh, with the fast tanh.
+        lost = lost + FUNCTIONS["tanh"].fast / 2 * a.magnitude
     return model.step(value, plus(a.relative, growth, times(a.relative, growth), own), carried, lost)
 
 

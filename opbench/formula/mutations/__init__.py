@@ -23,6 +23,7 @@ _KINDS = (
     arrangement.masks,
     arrangement.head_mappings,
     arrangement.missing_terms,
+    constants.ignored_attributes,
     narrowing.casts,
     narrowing.operands,
     narrowing.intermediates,

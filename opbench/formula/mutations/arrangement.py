@@ -28,13 +28,16 @@ def _outputs_exchanged(graph: Graph, first: str, second: str, number: None) -> G
 
 def exchanges(sites: Sites) -> Iterator[Mutation]:
     fault = Fault.HALVES_SWAPPED
+    swaps: dict[str, dict[Node, Change]] = {}
     for node, found in sites.users.items():
         halves = [each for each in found if each.kind is Kind.SLICE and 2 * each.size == node.size]
         if len(halves) == 2 and halves[0].shape == halves[1].shape:
-            yield sites.mutation(fault, f"the halves of {noun(node)} read in each other's place", _exchange(*halves))
+            swaps[f"the halves of {noun(node)} read"] = _exchange(*halves)
         if node.kind is Kind.CONCATENATE and len(node.args) == 2 and node.args[0].shape == node.args[1].shape:
-            description = "two halves stored in each other's place"
-            yield sites.mutation(fault, description, [node], lambda node, _: node.with_args(*node.args[::-1]))
+            swaps["two halves stored"] = {node: lambda node, _: node.with_args(*node.args[::-1])}
+    for group in list(runs(list(swaps)))[::-1]:
+        changes = {node: change for which in group for node, change in swaps[which].items()}
+        yield sites.mutation(fault, f"{' and '.join(group)} in each other's place", changes)
     # A gate and a value may be two tensors.
     loads = sites.of(Kind.LOAD)
     if len(loads) == 2 and loads[0].shape == loads[1].shape and sites.of(Kind.FUNCTION) and not sites.of(*ADDS_UP):
@@ -46,6 +49,8 @@ def exchanges(sites: Sites) -> Iterator[Mutation]:
 
 
 def _only(place: int, node: Node, number: None) -> Any:
+    if place and node.kind is Kind.DIVIDE:
+        return 1 / arg(node, 1)
     return -arg(node, 1) if place and node.kind is Kind.SUBTRACT else arg(node, place)
 
 
@@ -55,10 +60,13 @@ def missing_terms(sites: Sites) -> Iterator[Mutation]:
         is_sum = node.kind in (Kind.ADD, Kind.SUBTRACT)
         if epsilon_place(sites, node) is not None or behind(node.args[1]).kind is Kind.MAX or len(set(node.args)) == 1:
             continue
-        for kept in (0,) if node.kind is Kind.DIVIDE else (0, 1):
+        for kept in (0, 1):
             dropped = node.args[1 - kept]
             # A constant factor that is missing is a wrong constant.
             if not is_sum and any(number_in(each) is not None for each in node.args):
+                continue
+            # A product that is missing is a loop that never ran.
+            if is_sum and behind(dropped).kind is Kind.MATMUL:
                 continue
             what = f"the formula without {noun(dropped)} as a {'term' if is_sum else 'factor'}"
             yield sites.mutation(Fault.TERM_MISSING, what, [node], partial(_only, kept))

@@ -10,7 +10,7 @@ import numpy as np
 from opbench.arrays.formats import FLOAT16, round_to
 from opbench.formula import nodes
 from opbench.formula.faults import Fault
-from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, behind
+from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, Type, behind
 from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, number_in
 from opbench.formula.trace import traced
 from opbench.formula.traced import Traced
@@ -76,7 +76,10 @@ def epsilons(sites: Sites) -> Iterator[Mutation]:
 
 
 def _with_attribute(sites: Sites, name: str, value: Any) -> Graph:
-    graph = traced(replace(sites.problem, attributes={**sites.problem.attributes, name: value}))
+    try:
+        graph = traced(replace(sites.problem, attributes={**sites.problem.attributes, name: value}))
+    except Exception:  # The formula does not take this value, so no kernel has it either.
+        return sites.graph
     return {output: nodes.reshape(graph[output], node.shape) for output, node in sites.graph.items()}
 
 
@@ -88,6 +91,21 @@ def choices(sites: Sites) -> Iterator[Mutation]:
             description = f"{each.name}: {str(other).lower()} where the case asks for {str(asked).lower()}"
             build = partial(_with_attribute, sites, each.name)
             yield Mutation(Fault(each.fault), description, build, next(iter(sites.graph.values())).place, [other])
+
+
+def ignored_attributes(sites: Sites) -> Iterator[Mutation]:
+    """A kernel may have an attribute's usual value built in, or count from the wrong end."""
+    for each in sites.problem.op.attributes:
+        asked = sites.problem.attributes[each.name]
+        if isinstance(asked, bool | str) or asked is None or (each.whole and each.minimum is None):
+            continue
+        others = [each.default, *((asked + 1, asked - 1) if isinstance(asked, int) else (1.0,))]
+        numbers = [other for other in dict.fromkeys(others) if other != asked]
+        place = next((node.place for node in sites.of(Kind.CONSTANT) if not node.shape and node.detail == asked), None)
+        build = partial(_with_attribute, sites, each.name)
+        yield Mutation(
+            Fault.WRONG_CONSTANT, f"{each.name} = {{}}, not {asked:.4g},", build, place, numbers, is_plantable=False
+        )
 
 
 def _fitted(original: float, is_plantable: bool = False) -> dict[str, Any]:
@@ -113,11 +131,16 @@ def numbers(sites: Sites) -> Iterator[Mutation]:
             description = f"{{}} in place of the constant {value:.4g}"
             yield sites.mutation(fault, description, [node], lambda node, number: number, **_fitted(value, is_factor))
 
+    for node in sites.of(Kind.CONSTANT):
+        if node.size > 2 and (node.detail > 0).all():
+            description = "a table of constants to the power {}"
+            yield sites.mutation(fault, description, [node], lambda node, number: node.detail**number, **_fitted(1.0))
+
     def scaled(node: Node, number: float) -> Any:
         return Traced(node) * number
 
     for name, node in sites.graph.items():
-        if node.type.value == "float64" and node.kind not in (Kind.ROUND, Kind.CALL):
+        if node.type is Type.FLOAT and node.kind not in (Kind.ROUND, Kind.CALL):
             yield sites.mutation(fault, f"{name} times {{}}", [node], scaled, **_fitted(1.0, True))
     terms = [each for node in sites.of(Kind.ADD, Kind.SUBTRACT, Kind.FUNCTION, Kind.MAX) for each in node.args]
     for node in dict.fromkeys([*sites.of(*ADDS_UP, Kind.FUNCTION), *terms]):

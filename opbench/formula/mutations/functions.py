@@ -17,8 +17,10 @@ from opbench.formula.graph import Kind, Node, behind, ordered
 from opbench.formula.marks import erf, on_grid
 from opbench.formula.mutations.constants import noun
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs
-from opbench.formula.points import scores_of
+from opbench.formula.points import logistic_exponent, scores_of
 from opbench.formula.traced import Traced
+
+_BITS = (9, 10, 11, 8, 12)
 
 
 def _unshifted(sites: Sites, weights: Node, fmt: Format, flushes: bool, by_reciprocal: bool) -> dict[Node, Change]:
@@ -51,11 +53,12 @@ def overflows(sites: Sites) -> Iterator[Mutation]:
         for fmt, flushes, by_reciprocal in product((FLOAT32, FLOAT16), (False, True), (False, True)):
             changes = _unshifted(sites, weights, fmt, flushes, by_reciprocal)
             yield sites.mutation(fault, f"exp(x) in {fmt.name} with no maximum subtracted", changes)
+    logistic = set(map(logistic_exponent, sites.of(Kind.DIVIDE)))
     for node in functions:
         if node.detail == "tanh":
             yield sites.mutation(fault, "tanh as (e-1)/(e+1) with an unguarded float32 exp", [node], _tanh_by_exp)
         # A sigmoid or a softplus is safe only with the exponent's sign that the formula has.
-        is_guarded = node.detail == "exp" and node.args[0].kind is Kind.NEGATIVE
+        is_guarded = node.detail == "exp" and (node.args[0].kind is Kind.NEGATIVE or node.args[0] in logistic)
         if (node.detail != "tanh" and not is_guarded) or behind(
             node.args[0], Kind.NEGATIVE, Kind.ABSOLUTE
         ).shape != node.shape:
@@ -101,6 +104,8 @@ def approximated(node: Node, coarse: Any) -> Any:
 def instruction(node: Node) -> str:
     if node.kind is Kind.FUNCTION:
         return str(node.detail)
+    if node.kind is Kind.SQRT:
+        return "sqrt"
     return "rsqrt" if node.kind is Kind.POWER or behind(node.args[1]).kind is Kind.SQRT else "reciprocal"
 
 
@@ -108,13 +113,23 @@ def _to_bits(direction: str, node: Node, bits: int) -> Any:
     return approximated(node, partial(on_grid, fmt=replace(APPROXIMATE, mantissa_bits=bits), direction=direction))
 
 
+def _sigmoid_by_tanh(direction: str, node: Node, bits: int) -> Any:
+    tanh = np.tanh(Traced(logistic_exponent(node) or node) * -0.5)
+    return arg(node) * (0.5 + 0.5 * on_grid(tanh, replace(APPROXIMATE, mantissa_bits=bits), direction))
+
+
 def approximations(sites: Sites) -> Iterator[Mutation]:
     found = [node for node in sites.of(Kind.DIVIDE, Kind.POWER, Kind.FUNCTION) if is_approximable(node)]
-    others = [[node] for node in sites.of(Kind.FUNCTION) if node not in found]
+    others = [[node] for node in sites.of(Kind.FUNCTION, Kind.SQRT) if node not in found]
     for group in [*runs(found), *others]:
         description = f"{' and '.join(dict.fromkeys(map(instruction, group)))} good to {{}} bits"
         for direction in ("truncate", "nearest"):
-            details = {"numbers": [9, 10, 11, 8, 12], "is_plantable": group[0] in found}
+            details: dict[str, Any] = {"numbers": _BITS, "is_plantable": group[0] in found}
             yield sites.mutation(
                 Fault.APPROXIMATE_FUNCTION, description, group, partial(_to_bits, direction), **details
             )
+    for node, direction in product(filter(logistic_exponent, found), ("truncate", "nearest")):
+        description = "a sigmoid made from a tanh good to {} bits"
+        yield sites.mutation(
+            Fault.APPROXIMATE_FUNCTION, description, [node], partial(_sigmoid_by_tanh, direction), numbers=_BITS
+        )

@@ -12,7 +12,7 @@ from opbench.formula.faults import Fault
 from opbench.formula.graph import ADDS_UP, Kind, Node, behind
 from opbench.formula.marks import on_grid
 from opbench.formula.mutations.constants import noun
-from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, runs
+from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, runs, swapping_in
 from opbench.formula.mutations.sums import one_pass
 from opbench.formula.points import ROUNDING, is_held, is_softmax, squared, variance_of
 from opbench.formula.traced import Traced, node_of
@@ -104,9 +104,14 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
             yield sites.mutation(
                 fault, description, [node], narrow, is_plantable=would_show(node) and node.kind is not Kind.MAX
             )
+            for user in sites.users[node] if len(sites.users[node]) == 2 else ():
+                yield sites.mutation(
+                    fault, f"{description} here", [user], swapping_in(node, narrow), is_plantable=False
+                )
         loads = [node for node in sites.of(Kind.LOAD) if not is_held(node, fmt)]
         groups = [(f"{noun(node)} rounded", [node]) for node in loads + tables]
         groups += [
+            ("the functions' results rounded", sites.of(Kind.FUNCTION)),
             ("the inputs rounded", loads),
             ("every step rounded", computed),
             ("every value rounded", loads + computed),

@@ -61,7 +61,9 @@ class Trial:
 def false_alarms(cases, seed=None, sound=SOUND):
     """How many runs there were, and the (case, kernel) of each that failed."""
     trials = (Trial(case, seed) for case in cases)
-    runs = [(trial.case.id, each.name, trial.passes(each)) for trial in trials for each in sound if each.fits(trial.case)]
+    runs = [
+        (trial.case.id, each.name, trial.passes(each)) for trial in trials for each in sound if each.fits(trial.case)
+    ]
     return len(runs), [(case, kernel) for case, kernel, passed in runs if not passed]
 
 

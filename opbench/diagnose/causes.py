@@ -22,7 +22,7 @@ from opbench.formula.emulation import Emulation
 from opbench.formula.faults import Fault
 from opbench.formula.graph import Kind
 from opbench.formula.mutations import mutations
-from opbench.formula.mutations.sites import Evidence, Sites
+from opbench.formula.mutations.sites import Evidence, Mutation, Sites
 from opbench.formula.mutations.sums import short_loops
 from opbench.formula.operator import Problem
 from opbench.formula.points import without_points
@@ -67,7 +67,7 @@ def find_faults(
     @cache
     def matching(evidence: Evidence) -> list[Match]:
         is_possible = evidence is not Evidence.FITTED or can_fit(excerpt)
-        return matches(excerpt, (each for each in every if each.evidence is evidence)) if is_possible else []
+        return matches(excerpt, (each for each in every if _is_tried(excerpt, each, evidence))) if is_possible else []
 
     def formulas() -> list[Cause]:
         return ranked(found, matching(Evidence.FITTED)) if (found := matching(Evidence.VALUES)) else []
@@ -95,6 +95,13 @@ def find_faults(
         lambda: noisy_roundings(excerpt, every),
         lambda: _first(*(partial(_stalled_sum, excerpt, each, outputs) for each in wrong)),
     )
+
+
+def _is_tried(excerpt: Excerpt, mutation: Mutation, evidence: Evidence) -> bool:
+    """A short sum in 16 bits is quick to replay, and may equal a rounding of its terms or of its result."""
+    is_short = max(np.size(each) for each in excerpt.parts.values()) <= 32 * excerpt.lines
+    is_replayed = mutation.fault is Fault.NARROW_ACCUMULATOR and is_short and not excerpt.is_totals
+    return (Evidence.VALUES if is_replayed else mutation.evidence) is evidence
 
 
 def _overflows_anyway(excerpt: Excerpt) -> bool:

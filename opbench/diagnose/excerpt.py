@@ -107,6 +107,8 @@ class Excerpt:
 
     def cost(self, graph: Graph, is_fresh: bool = False) -> int:
         """The elements of whole tensors that evaluating this graph would go through."""
+        if all(node.largest <= AFFORDABLE // 32 for node in graph.values()):
+            return 0
         wholes = [node for node in self.plan(graph).wholes if is_fresh or node not in self.evaluation.wholes]
         return max((node.largest for node in wholes), default=0)
 

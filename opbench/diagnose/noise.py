@@ -84,12 +84,17 @@ def _was_replayed(excerpt: Excerpt, mutation: Mutation) -> bool:
 
 def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cause]:
     """The fault whose sampled errors are likeliest to be the kernel's, if clearly so and if they look alike."""
+    excerpt = excerpt if excerpt.is_totals else excerpt.take(excerpt.worst_lines(1 << 14, 128))
     usable = np.isfinite(excerpt.error) & np.isfinite(excerpt.sound_noise) & (excerpt.actual_cast > 0)
     if usable.sum() < _FEWEST_ELEMENTS or not usable[excerpt.suspects].mean() > 0.99:
         return []
     if excerpt.cost(excerpt.graph, is_fresh=True) > AFFORDABLE:
         return []
-    tried = [each for each in mutations if each.evidence is Evidence.NOISE or each.fault in _ROUNDINGS]
+    tried = [
+        each
+        for each in mutations
+        if each.evidence is Evidence.NOISE or (each.fault in _ROUNDINGS and each.is_plantable)
+    ]
     scores = list(filter(None, (_score(excerpt, each, usable) for each in tried)))
     # Errors that a line's sums explain are one piece of evidence a line, not one an element.
     margin = max(8, usable.sum() / 100) * (max(usable.shape[1] / 10, 1) if _is_by_lines(excerpt) else 1)

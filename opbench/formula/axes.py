@@ -57,7 +57,7 @@ def followed(node: Node) -> list[list[int | None]]:
 
 def _is_divisible(node: Node, cut: Cut) -> bool:
     """Whether the node can be worked out for only some indices of the axes that are cut."""
-    if node.kind in ELEMENTWISE or not node.args or node.kind is Kind.BROADCAST:
+    if node.kind in ELEMENTWISE or node.kind in REDUCTIONS or not node.args or node.kind is Kind.BROADCAST:
         return True
     reached = {axis for each in followed(node) for axis in each}
     return all(loop is None or axis in reached for axis, loop in enumerate(cut))
@@ -113,6 +113,8 @@ class Plan:
     def _arguments(self, node: Node, cut: Cut) -> list[Part]:
         if not self.lengths:
             return [(arg, (None,) * len(arg.shape)) for arg in node.args]
+        if node.kind in ELEMENTWISE and all(not arg.shape or arg.shape == node.shape for arg in node.args):
+            return [(arg, cut if arg.shape else ()) for arg in node.args]
         pairs = zip(node.args, followed(node), strict=True)
         return [(arg, tuple(None if axis is None else cut[axis] for axis in axes)) for arg, axes in pairs]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,9 @@ from opbench.arrays.formats import Format, Shape
 
 class Kind(Enum):
     """Beside each kind is what its node holds as `detail`."""
+
+    # Enum's own hash is a Python function, and kinds are looked up all the time.
+    __hash__ = object.__hash__
 
     INPUT = auto()  # the tensor's name and Format
     CONSTANT = auto()  # an array
@@ -138,7 +141,11 @@ class Node:
         return self.args[0].shape[-1 if self.kind is Kind.MATMUL else self.axis]
 
     def with_args(self, *args: "Node") -> "Node":
-        return self if args == self.args else replace(self, args=args)
+        return (
+            self
+            if args == self.args
+            else Node(self.kind, args, self.shape, self.type, self.axis, self.detail, self.place)
+        )
 
 
 # The node of each output, which may have another shape with the same elements in the same order.
@@ -159,11 +166,11 @@ def ordered(roots: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
     return list(done)
 
 
-def rewritten(graph: Graph, change: Callable[[Node, Node], Node]) -> Graph:
+def rewritten(graph: Graph, change: Callable[[Node, Node], Node], order: Iterable[Node] = ()) -> Graph:
     """`change` gets each node, and the same node on its changed arguments, and returns what takes its place."""
     new: dict[Node, Node] = {}
-    for node in ordered(graph.values()):
-        new[node] = change(node, node.with_args(*(new[each] for each in node.args)))
+    for node in order or ordered(graph.values()):
+        new[node] = change(node, node.with_args(*map(new.__getitem__, node.args)))
     return {name: new[node] for name, node in graph.items()}
 
 

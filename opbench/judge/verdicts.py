@@ -232,7 +232,7 @@ class Comparison:
             {result.name: totals[result.name].get("max_signal", 0.0) for result in results if passed}
         )
         is_vacuous = [zeros_would_pass(self.rule(r.name), totals[r.name]) or weak.get(r.name, 2) <= 1 for r in results]
-        if passed and results and all(is_vacuous):
+        if passed and results and all(is_vacuous) and all(each.size for each in self.problem.inputs.values()):
             weak = {}
             yield "zeros in every output would pass, so this case tests nothing"
         for result in results:

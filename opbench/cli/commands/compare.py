@@ -8,7 +8,9 @@ from opbench.cli import options as shared
 @click.command()
 @click.argument("actual", type=shared.PATH)
 @click.argument("expected", type=shared.PATH)
-@click.option("--dtype", metavar="DTYPE", help="The kernel's dtype. A .bin file needs it, as do bfloat16 and float8 in .npy.")
+@click.option(
+    "--dtype", metavar="DTYPE", help="The kernel's dtype. A .bin file needs it, as do bfloat16 and float8 in .npy."
+)
 @click.option("--expected-dtype", metavar="DTYPE", help="The dtype of EXPECTED, if it is not --dtype.")
 @click.option("--shape", metavar="SHAPE", help="Such as 32x1024: checks the sizes and indexes the errors.")
 @shared.tolerance_options

@@ -84,6 +84,8 @@ class Budget(Values):
             return value
         if node.type is not Type.FLOAT and kind not in _RANKS and (kind is Kind.LOAD or all(a.is_exact for a in args)):
             return Bounded(value)
+        if not value.size or (kind is not Kind.CONCATENATE and not all(each.size for each in node.args)):
+            return Bounded(value)
         if kind is Kind.SUM and node in self._results:
             return sums.total(self._model, node, value, *args, is_scaled=False)
         result = RULES[kind](self._model, node, value, *args)

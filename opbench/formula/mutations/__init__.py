@@ -13,6 +13,7 @@ _KINDS = (
     constants.choices,
     sums.counts,
     narrowing.squares,
+    narrowing.accumulators,
     sums.one_pass_variances,
     sums.paddings,
     sums.scans,
@@ -28,7 +29,6 @@ _KINDS = (
     narrowing.operands,
     narrowing.intermediates,
     functions.approximations,
-    narrowing.accumulators,
     constants.numbers,
 )
 

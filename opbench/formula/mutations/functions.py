@@ -120,11 +120,16 @@ def _sigmoid_by_tanh(direction: str, node: Node, bits: int) -> Any:
 
 def approximations(sites: Sites) -> Iterator[Mutation]:
     found = [node for node in sites.of(Kind.DIVIDE, Kind.POWER, Kind.FUNCTION) if is_approximable(node)]
-    others = [[node] for node in sites.of(Kind.FUNCTION, Kind.SQRT) if node not in found]
+    # A root under a reciprocal is part of an rsqrt.
+    rsqrts = [behind(node.args[1]) for node in found if node.kind is Kind.DIVIDE]
+    others = [[node] for node in sites.of(Kind.FUNCTION, Kind.SQRT) if node not in found + rsqrts]
     for group in [*runs(found), *others]:
         description = f"{' and '.join(dict.fromkeys(map(instruction, group)))} good to {{}} bits"
         for direction in ("truncate", "nearest"):
-            details: dict[str, Any] = {"numbers": _BITS, "is_plantable": group[0] in found}
+            details: dict[str, Any] = {
+                "numbers": _BITS,
+                "is_plantable": direction == "truncate" and (group[0] in found or group[0].kind is Kind.SQRT),
+            }
             yield sites.mutation(
                 Fault.APPROXIMATE_FUNCTION, description, group, partial(_to_bits, direction), **details
             )

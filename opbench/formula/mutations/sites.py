@@ -61,12 +61,14 @@ def narrow_formats(dtype: Format) -> tuple[Format, ...]:
 
 
 def runs(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
-    """The groups of like steps that one mistake may affect: all, each alone, then the other consecutive ones."""
+    """The groups of like steps that one mistake may affect: all, each alone, then some others."""
     count = len(items)
     spans = [(0, count), *((at, at + 1) for at in range(count))]
     if count <= 5:
         spans += [(start, stop) for start in range(count) for stop in range(start + 2, count + 1)]
-    return (items[start:stop] for start, stop in dict.fromkeys(spans) if count)
+    yield from (items[start:stop] for start, stop in dict.fromkeys(spans) if count)
+    if count == 3:
+        yield items[::2]
 
 
 def arg(node: Node, place: int = 0) -> Any:
@@ -85,6 +87,7 @@ class Sites:
         # What only says how far kernels may differ is no part of a kernel.
         slacks = [node.args[1] for node in ordered(graph.values()) if node.kind is Kind.SLACK]
         self.users = users(graph, slacks)
+        self._order = ordered(graph.values())
         self.formats = narrow_formats(problem.dtype)
 
     def of(self, *kinds: Kind) -> list[Node]:
@@ -110,7 +113,7 @@ class Sites:
                 new = node_of(changes[old](node, number))
                 return nodes.broadcast(new if old.type is Type.STORED else nodes.converted(new, old.type), old.shape)
 
-        return rewritten(self.graph, change)
+        return rewritten(self.graph, change, self._order)
 
     def mutation(
         self,

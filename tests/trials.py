@@ -8,12 +8,12 @@ from opbench.cases.inputs import make_problem
 from opbench.cases.select import Selection, load_suite
 from opbench.judge.verdicts import Comparison
 from tests import kernels
-from tests.kernels import own
+from tests.kernels import edges, own
 from tests.support import kernel_outputs
 
 CASES = Path(__file__).parent.parent / "cases"
 SOUND = kernels.SOUND + own.SOUND
-BROKEN = kernels.FAULTY + kernels.UNLISTED + own.FAULTY + own.UNLISTED
+BROKEN = kernels.FAULTY + kernels.UNLISTED + edges.UNLISTED + own.FAULTY + own.UNLISTED
 OWN_OPS = tuple(dict.fromkeys(kernel.op for kernel in own.SOUND))
 OPS = tuple(dict.fromkeys(kernel.op for kernel in SOUND))
 

@@ -63,6 +63,14 @@ def chain_rule(cube=cube_by_products):
     return form
 
 
+def scaled_terms(rows):
+    """The chain rule with each factor applied before its sum. Where inv_std is nearly 1, every add errs the same way."""
+    weighted, centred = rows.weighted, rows.x - rows.mean
+    by_variance = rows.total(F32(-0.5) * weighted * centred * cube_by_products(rows.inv_std, rows.chip))
+    by_mean = rows.total(-weighted * rows.inv_std) + by_variance * rows.average(-2 * centred)
+    return weighted * rows.inv_std + centred * (2 * by_variance / rows.count) + by_mean / rows.count
+
+
 def two_averages(rows):
     """The c1, c2 form of most GPU kernels."""
     weighted = rows.weighted

@@ -51,6 +51,8 @@ def blocked(size, each=in_order, carry=in_order):
 def cumsum(scan=in_order, chip=IEEE, pick_row=-1):
     @quietly
     def kernel(*, x, axis=-1):
+        if not x.size:
+            return {"y": x, "last_row": x.reshape(0)}
         y = np.moveaxis(scan(np.moveaxis(chip.load(x), axis, -1)), -1, axis)
         return chip.store_all(x.dtype, y=y, last_row=y.reshape(-1, y.shape[-1])[pick_row])
 

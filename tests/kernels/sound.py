@@ -29,6 +29,7 @@ LAYERNORM = {
 
 LAYERNORM_GRAD = {
     "in-order-chain-rule": layernorm_grad(in_order, chain_rule(), one_over_sqrt),
+    "in-order-scaled-terms": layernorm_grad(in_order, norm_gradients.scaled_terms, one_over_sqrt),
     "pairwise-chain-rule": layernorm_grad(pairwise, chain_rule()),
     "lanes-64-exp-ln": layernorm_grad(lanes(64), chain_rule(norm_gradients.cube_by_exp_ln), exp_ln),
     "lanes-256-c1-c2": layernorm_grad(lanes(256)),

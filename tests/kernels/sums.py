@@ -15,7 +15,8 @@ def pad_to(values, multiple, fill=0):
 def tiles(values, size, fill=0):
     """[..., n] as [..., count, size]. A short row is one short tile, so that padding stays cheap."""
     size = min(size, values.shape[-1])
-    return pad_to(values, size, fill).reshape(*values.shape[:-1], -1, size)
+    padded = pad_to(values, size, fill)
+    return padded.reshape(*values.shape[:-1], padded.shape[-1] // size, size)
 
 
 def in_order(values):
@@ -48,7 +49,8 @@ def blocked(size, each=pairwise, join=in_order):
 
 def down_columns(total, values):
     """Sum over every axis but the last."""
-    return total(values.reshape(-1, values.shape[-1]).T)[:, 0]
+    columns = values.reshape(-1, values.shape[-1]).T
+    return total(columns)[:, 0] if columns.size else np.zeros(len(columns), values.dtype)
 
 
 # Mistakes

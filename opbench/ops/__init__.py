@@ -9,7 +9,8 @@ from opbench.formula.loading import MARK
 from opbench.formula.operator import Operator
 
 ASCEND = ("ascend910b", "ascend310p", "ascend950")
-GPUS = ("a100", "h100", "b200")
+# The b200 is first, and so the default, since it takes float8 and keeps a float32 promise with it.
+GPUS = ("b200", "h100", "a100")
 
 
 @cache

@@ -25,7 +25,7 @@ class Instruction:
     operands: tuple[Format, ...]
     length: int
     # Each term is truncated to this many fraction bits below the largest exponent, and the sum to `result`.
-    # With None, the sum is exact and is rounded to nearest. A 16-bit result is always rounded, and fp22 truncated.
+    # With None, the sum is exact and is rounded to nearest. A 16-bit result is always rounded.
     aligned_bits: int | None = None
     result: Format = FLOAT32
     # Whether it was compared with hardware. Otherwise it is an assumption.
@@ -78,21 +78,24 @@ def _in_steps(operand: Array, batch: Shape, length: int) -> Array:
 
 def _rounding(instruction: Instruction, running: Array) -> Callable[[], None]:
     """Rounds `running` in place to the instruction's result. A chain may call it 65,536 times, so it is kept lean."""
-    result = instruction.result
-    if result == FP22 or (result == FLOAT32 and instruction.aligned_bits is not None):
-        bits, kept = running.view(np.uint64), ~np.array((1 << (_FRACTION_BITS - result.mantissa_bits)) - 1, np.uint64)
+    result, bits = instruction.result, running.view(np.uint64)
+    dropped = np.array((1 << (_FRACTION_BITS - result.mantissa_bits)) - 1, np.uint64)
+    kept = ~dropped
 
-        def truncate() -> None:
-            np.bitwise_and(bits, kept, bits)
+    def truncate() -> None:
+        np.bitwise_and(bits, kept, bits)
 
+    def add_half_and_truncate() -> None:
+        np.add(bits, dropped >> np.uint64(1), bits)
+        truncate()
+
+    def cast() -> None:
+        running[...] = running.astype(result.numpy_dtype)
+
+    if instruction.aligned_bits is not None and result.bits > 16:
         return truncate
-    narrow = np.empty(running.shape, result.numpy_dtype)
-
-    def to_nearest() -> None:
-        narrow[...] = running
-        running[...] = narrow
-
-    return to_nearest
+    # NumPy has no dtype for fp22.
+    return add_half_and_truncate if result == FP22 else cast
 
 
 def _add_exactly(instruction: Instruction, left: Array, right: Array, running: Array) -> None:

@@ -1,15 +1,21 @@
 """The matrix unit against hardware, against a scalar model in exact fractions, and as a what-if."""
 
 import itertools
+import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from opbench.arrays.formats import FORMATS, exact
+from opbench.cases.inputs import make_problem
 from opbench.errors import Declined
+from opbench.judge.verdicts import judge
+from opbench.sim.simulator import simulate
 from tests.conftest import ROOT
 from tests.scalar.matrix import dot
 from tests.simulating import run_directly, stored_as
+from tests.support import one_case
 
 MEASURED = ROOT.parent / "shared" / "tensor-cores"
 SETS = [
@@ -17,6 +23,11 @@ SETS = [
     ("h100", "float8_e4m3fn"),
     ("h100", "float8_e5m2"),
 ]
+PRECISIONS = {
+    "tf32": {"matmul": "tf32"},
+    "float8_e4m3fn": {"accumulate": "fp22"},
+    "float8_e5m2": {"accumulate": "fp22"},
+}
 
 
 def matmul(inputs, y="float32", **options):
@@ -41,13 +52,22 @@ def product(inputs):
 
 @pytest.mark.skipif(not MEASURED.is_dir(), reason="the measured dot products are not at hand")
 @pytest.mark.parametrize(("chip", "dtype"), SETS)
-def test_every_measured_dot_product(chip, dtype):
+def test_every_measured_dot_product(cli, write, chip, dtype):
     data = np.load(MEASURED / f"{chip}-{dtype}.npz")
-    stored, precision = ("float32", {"matmul": "tf32"}) if dtype == "tf32" else (dtype, {})
-    inputs = {"a": stored_as(data["a"][:, None], stored), "b": stored_as(data["b"][..., None], stored)}
-    y, plan = matmul({**inputs, "c": data["c"].reshape(-1, 1, 1)}, chip=chip, precision=precision)
-    assert y.size == 5000 and "(measured)" in plan
-    np.testing.assert_array_equal(y.ravel().astype(np.float32).view(np.uint32), data["d"].view(np.uint32))
+    np.savez("in.npz", a=data["a"][:, None], b=data["b"][..., None], c=data["c"].reshape(-1, 1, 1))
+    case = {
+        "op": "matmul",
+        "shape": [5000, 1, data["a"].shape[1]],
+        "dtype": "float32" if dtype == "tf32" else dtype,
+        "inputs": {"a": {"file": "in.npz:a"}, "b": {"file": "in.npz:b"}, "c": {"file": "in.npz:c", "dtype": "float32"}},
+        "outputs": {"y": {"dtype": "float32"}},
+        "precision": PRECISIONS.get(dtype, {}),
+        "sim": {"chip": chip},
+    }
+    (result,) = cli("run", write("c.yaml", json.dumps(case)), "--save-outputs", "out", "--json", "-").json["cases"]
+    assert result["status"] == "pass" and "(measured)" in result["plan"]
+    y = np.load(f"out/{result['id']}/output/y.npy")
+    np.testing.assert_array_equal(y.ravel().view(np.uint32), data["d"].view(np.uint32))
 
 
 @pytest.mark.parametrize(
@@ -142,3 +162,39 @@ def test_scales_by_tensor_row_and_block(dtype, a_shape, b_shape):
             wide[name] *= np.kron(full, np.ones(np.floor_divide(wide[name].shape, full.shape)))
     inputs["c"] = random.normal(size=10).astype(np.float32)
     np.testing.assert_allclose(matmul(inputs, chip="b200")[0], wide["a"] @ wide["b"] + inputs["c"], atol=5e-5)
+
+
+def hard_operands(depth):
+    """Each row of a is one kind of sum: cancelling, same-sign, an outlier first, last and scattered, and random."""
+    random = np.random.default_rng(depth)
+    a, b = random.uniform(0, 1, (7, depth)), random.uniform(0, 1, (depth, 4))
+    a[0, depth // 2 :] *= -1
+    a[2], a[3, 0], a[4, -1], a[5, ::97], a[6] = 0.7, 400, 400, -60, random.normal(size=depth)
+    b[:, 0], b[0, 1] = 1.1, 400
+    return {"a": a, "b": b}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [33, 4096, 65536])
+@pytest.mark.parametrize(
+    ("chip", "dtype", "precision"),
+    [
+        *((chip, dtype, PRECISIONS.get(dtype, {})) for chip, dtype in SETS),
+        *(("ascend910b", dtype, PRECISIONS.get(dtype, {})) for dtype in ("float16", "bfloat16", "tf32")),
+        ("b200", "float8_e4m3fn", {}),
+        ("b200", "float32", {}),
+    ],
+)
+def test_every_chip_passes_auto_on_hard_sums(request, chip, dtype, precision, depth):
+    if precision.get("accumulate") == "fp22" and depth == 65536:
+        request.applymarker(
+            pytest.mark.xfail(reason="the budget follows the exact partial sum, and this one runs away")
+        )
+    dtype = dtype.replace("tf32", "float32")
+    keys = {"sizes": {"N": 4}, "outputs": {"y": {"dtype": "float32"}}, "precision": precision, "sim": {"chip": chip}}
+    case = one_case("matmul", (7, depth), dtype, **keys)
+    inputs = {name: stored_as(values, dtype) for name, values in hard_operands(depth).items()}
+    problem = replace(make_problem(case), inputs=inputs)
+    simulation = simulate(problem, case.machine)
+    assert "cheaper" not in simulation.plan
+    assert judge(problem, simulation.outputs, case.tolerances).passed

@@ -20,15 +20,17 @@ def _statistics(machine: Machine, x: Array, given: Mapping[str, Array]) -> dict[
     """The mean, and either inv_std or the variance: as given, or else from x."""
     if len(given) == 2:
         return dict(given)
-    found = {name: poisoned((len(x), 1), machine.arithmetic.dtype) for name in ("mean", "variance")}
+    statistics = {name: poisoned((len(x), 1), machine.arithmetic.dtype) for name in ("mean", "variance")} | dict(given)
 
     def kernel(core: Core, rows: Rows) -> None:
-        mean, variance = mean_and_variance(rows, rows.resident(lambda piece: rows.copy_in("x", piece)))
-        rows.copy_out("mean", mean)
+        values = rows.resident(lambda piece: rows.copy_in("x", piece))
+        mean, variance = mean_and_variance(rows, values, rows.copy_in("mean") if "mean" in given else None)
+        if "mean" not in given:
+            rows.copy_out("mean", mean)
         rows.copy_out("variance", variance)
 
-    run_rows(machine, Operands({"x": x}, statistics=found), kernel)
-    return found | dict(given)
+    run_rows(machine, Operands({"x": x}, statistics=statistics), kernel)
+    return statistics
 
 
 def run(
@@ -54,7 +56,8 @@ def run(
         statistics = _statistics(machine, x[rows], {name: each[rows] for name, each in saved.items()})
         res = poisoned(x[rows].shape, passed_as)
         given = {"dy": dy[rows], "x": x[rows], **gamma, **statistics}
-        first = grad.run(machine, given, {"pd_x": pd_x[rows], "res_for_gamma": res}, epsilon=epsilon)
+        results = {"pd_x": pd_x[rows], "res_for_gamma": res}
+        first = grad.run(machine, given, results, epsilon=epsilon, trusts_mean="mean" in saved)
         second = grad_beta.accumulate(machine, {"dy": dy[rows], "res_for_gamma": res}, sums, totals)
         plans.append(f"LayerNormGrad on {first}; LayerNormGradBeta on {second}")
     return plans[0] + (f"; the first of {len(slabs)} slabs of rows" if len(slabs) > 1 else "")

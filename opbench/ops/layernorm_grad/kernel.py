@@ -27,8 +27,18 @@ def _footprint(machine: Machine, operands: Operands, reuse: bool) -> Footprint:
     return Footprint(operands.regions, float32_planes(planes), row_multiple=32 // itemsize, power_of_two_pieces=True)
 
 
-def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array], *, epsilon: float) -> Plan:
-    """For layernorm_backward, gamma may be absent, and inv_std may take the variance's place."""
+def run(
+    machine: Machine,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    *,
+    epsilon: float,
+    trusts_mean: bool = False,
+) -> Plan:
+    """For layernorm_backward, gamma may be absent and inv_std may take the variance's place.
+
+    It also `trusts_mean` where the case gives one, as autograd does: step 9 then loses its second term.
+    """
     settings, dtype = machine.settings, machine.arithmetic.dtype
     width = inputs["x"].shape[-1]
     per_row = (*inputs["x"].shape[:-1], 1)
@@ -65,7 +75,7 @@ def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Arr
             sum_c.add(unpadded(c * -1, piece))
             sum_d.add(unpadded(d * -2, piece))
         pv = sum_v.total()  # 5
-        pm = sum_c.total() + pv * (sum_d.total() * (1 / width))  # 9
+        pm = sum_c.total() if trusts_mean else sum_c.total() + pv * (sum_d.total() * (1 / width))  # 9
 
         for piece in rows.pieces:
             _, d, c = terms(piece)

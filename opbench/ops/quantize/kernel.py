@@ -8,7 +8,7 @@ from opbench.arrays.formats import E8M0, Array, format_of
 from opbench.sim.buffer import round_up
 from opbench.sim.core import Core
 from opbench.sim.rows import Operands, Rows, run_rows
-from opbench.sim.tile import where
+from opbench.sim.tile import maximum, where
 from opbench.sim.tiling import Machine, Plan
 
 _MX_BLOCK = 32
@@ -33,7 +33,7 @@ def run(
         values = rows.resident(lambda piece: rows.copy_in("x", piece))
         peak = rows.max(lambda piece: abs(values(piece)))
         if scheme == "mx":
-            scale = (peak.power_of_two() / 2.0**fmt.max_exponent).clip(E8M0.lowest, E8M0.largest)
+            scale = maximum(peak.power_of_two() / 2.0**fmt.max_exponent, E8M0.lowest)
         else:
             scale = where(peak == 0, 1.0, peak / float(fmt.largest))
         rows.copy_out("scale", scale)

@@ -45,6 +45,11 @@ class Multiplier:
     def result(self) -> Format:
         return INT32 if self.instruction is None else self.precision.accumulate
 
+    @property
+    def keeps_fewer_bits(self) -> bool:
+        """Than the accumulator that the case promises."""
+        return self.instruction is not None and self.instruction.result != self.result
+
     def __call__(self, a: Array, b: Array, start: Array) -> Array:
         """start + a @ b."""
         instruction = self.instruction

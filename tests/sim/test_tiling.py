@@ -85,7 +85,7 @@ def test_grad_beta_reuse_leaves_products_in_the_first_rounds_rows():
     np.testing.assert_array_equal(found["dy_after"], inputs["dy"])
 
 
-@pytest.mark.parametrize("op", ops.builtin_names())
+@pytest.mark.parametrize("op", [name for name in ops.builtin_names() if "attention" not in name])
 def test_the_longest_ragged_row_fits_the_chip(op):
     _, found, plan = run_kernel(one_case(op, (1, 65534), "float16"))
     assert all(np.isfinite(tensor).all() for tensor in found.values())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -30,16 +31,12 @@ def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Arr
     b_scale = _scales(inputs.get("b_scale"), (*batch, depth, width), -2)
 
     # The unit sums a stretch of K by itself. It ends where a scale changes, or where the sum must be promoted.
-    stretch = math.gcd(
-        depth // (1 if a_scale is None else a_scale.shape[-1]), depth // (1 if b_scale is None else b_scale.shape[-2])
-    )
-    loaded_as = machine.arithmetic.loaded_as
-    unit = machine.core().multiplier(loaded_as(format_of(a)), loaded_as(format_of(b)))
-    promotes = unit.instruction is not None and unit.instruction.result != unit.result
-    stretches = [
-        part for whole in spans(depth, stretch) for part in _cut(whole, _PROMOTED_AFTER if promotes else depth)
-    ]
-    is_one_chain = len(stretches) == 1 and a_scale is None and b_scale is None and unit.instruction is not None
+    unit = machine.core().multiplier(*(machine.arithmetic.loaded_as(format_of(each)) for each in (a, b)))
+    a_block = depth if a_scale is None else depth // a_scale.shape[-1]
+    b_block = depth if b_scale is None else depth // b_scale.shape[-2]
+    longest = _PROMOTED_AFTER if unit.keeps_fewer_bits else depth
+    stretches = [part for block in spans(depth, math.gcd(a_block, b_block)) for part in _cut(block, longest)]
+    starts_from_c = len(stretches) == 1 and a_scale is None and b_scale is None and unit.result.is_float
 
     tile_rows, tile_columns = min(height, _TILE), min(width, _TILE)
     per_step = tile_rows * a.itemsize + tile_columns * b.itemsize
@@ -48,24 +45,23 @@ def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Arr
     def program(core: Core, place: tuple[slice, slice, slice]) -> None:
         matrices, rows, columns = place
 
-        def chain(stretch: slice, total: Tile | None) -> Tile:
+        def chain(stretch: slice, total: Tile) -> Tile:
             for ks in _cut(stretch, step):
                 total = core.dot(core.copy_in(a[matrices, rows, ks]), core.copy_in(b[matrices, ks, columns]), total)
-            assert total is not None
             return total
 
-        total = None if c is None else core.copy_in(c[place])
-        if is_one_chain:
-            return core.copy_out(y[place], chain(stretches[0], total))
-        for stretch in stretches:
-            part = chain(stretch, None)
+        def scaled(stretch: slice) -> Tile:
+            part = chain(stretch, zero)
             if a_scale is not None:
-                part *= core.copy_in(a_scale[matrices, rows, None, stretch.start * a_scale.shape[-1] // depth])
+                part *= core.copy_in(a_scale[matrices, rows, None, stretch.start // a_block])
             if b_scale is not None:
-                part *= core.copy_in(b_scale[matrices, None, stretch.start * b_scale.shape[-2] // depth, columns])
-            total = part if total is None else total.plus(part)
-        assert total is not None
-        return core.copy_out(y[place], total)
+                part *= core.copy_in(b_scale[matrices, None, stretch.start // b_block, columns])
+            return part
+
+        zero = core.zeros((), unit.result)
+        start = zero if c is None else core.copy_in(c[place])
+        total = chain(stretches[0], start) if starts_from_c else reduce(Tile.plus, map(scaled, stretches), start)
+        core.copy_out(y[place], total)
 
     # Tiles of y are independent, so several run together.
     side = max(_TILE, math.isqrt(machine.settings.batch_elements // 2) // _TILE * _TILE)
@@ -74,9 +70,10 @@ def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Arr
     grid = list(product(spans(len(y), together), spans(height, side), spans(width, side)))
     used = launch(machine, program, grid, y.size * depth, depth)
     tiles = len(y) * -(-height // _TILE) * -(-width // _TILE)
+    promotion = f", promoted to {unit.result} every {longest} products" if unit.keeps_fewer_bits else ""
     return (
         f"{machine.settings.chip.name}: {tiles} tile{'s' * (tiles > 1)} of {tile_rows}x{tile_columns}x{ks}, {peak}; "
-        f"{used}{f', promoted to {unit.result} every {_PROMOTED_AFTER} products' * promotes}"
+        f"{used}{promotion}"
     )
 
 

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opbench.api import check, erf, operator, rounded, run
+    from opbench.api import assert_close, check, erf, operator, rounded, run
 
 __version__ = "0.1.0"
-__all__ = ["check", "erf", "operator", "rounded", "run"]
+__all__ = ["assert_close", "check", "erf", "operator", "rounded", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,11 +3,13 @@
 On plain arrays a mark does nothing, so a formula stays callable.
 """
 
+import sys
 from typing import Any, TypeVar
 
 import numpy as np
 
 from opbench.arrays.formats import Format, format_named
+from opbench.arrays.torch import is_torch
 from opbench.errors import OpbenchError
 from opbench.formula import functions, nodes
 from opbench.formula.graph import Grid, Kind, Point, Type
@@ -28,6 +30,9 @@ def rounded(x: Value, dtype: object = None) -> Value:
     if dtype is not None and (fmt is None or not fmt.is_float):
         raise OpbenchError(f"opbench.rounded takes a floating-point dtype, found {dtype!r}")
     result: Value = may_round(x, Point(fmt)) if isinstance(x, Traced) else x
+    if is_torch(x) and (overrides := sys.modules["torch"].overrides).has_torch_function((x,)):
+        # This is how a tracer of PyTorch gets to see the call.
+        result = overrides.handle_torch_function(rounded, (x,), x, *([fmt.name] if fmt else []))
     return result
 
 

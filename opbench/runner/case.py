@@ -152,21 +152,29 @@ def _judged(
     _save(case, execution.outputs, options)
     problem = replace(problem, recomputed=execution.recomputed)
     messages += (forbidden := _violations(case, execution))
+    status = Status.FAIL if forbidden else Status.PASS
+    result = replace(result, status=status, message="; ".join(messages), warnings=execution.warnings)
+    return with_verdict(replace(result, plan=execution.plan), case, problem, execution.outputs, verdict, explains)
+
+
+def with_verdict(
+    result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array], verdict: Verdict, explains: bool
+) -> CaseResult:
+    """`result` has what is known of the kernel apart from its values."""
+    failed = [output for output in verdict.outputs if not output.passed]
+    messages = [f"{output.name}: {output.mismatches} of {output.size} elements mismatch" for output in failed]
     result = replace(
         result,
-        status=Status.PASS if verdict.passed and not forbidden else Status.FAIL,
-        warnings=execution.warnings + verdict.warnings,
+        status=Status.FAIL if failed else result.status,
+        message="; ".join(filter(None, [result.message, *messages])),
+        warnings=result.warnings + verdict.warnings,
         outputs=verdict.outputs,
-        not_checked=tuple(name for name in case.tolerances if name not in execution.outputs),
-        plan=execution.plan,
+        not_checked=tuple(name for name in case.tolerances if name not in actual),
     )
-    failed = [output for output in verdict.outputs if not output.passed]
-    messages += [f"{output.name}: {output.mismatches} of {output.size} elements mismatch" for output in failed]
-    result = replace(result, message="; ".join(messages))
     if explains and failed:
         from opbench.diagnose.failure import diagnosed
 
-        return diagnosed(result, case, problem, execution.outputs)
+        return diagnosed(result, case, problem, actual)
     return result
 
 

@@ -1,0 +1,91 @@
+"""Arithmetic, functions, comparisons and activations."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opbench.formula.composites.activations import gelu, gelu_slope
+from opbench.formula.functions import FUNCTIONS
+from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, traced
+from opbench.formula.traced import call
+
+_SAME_NAMES = "sqrt reciprocal hypot logaddexp fmod remainder floor_divide erfc"
+_EXACT = (
+    "sign floor ceil trunc maximum minimum fmax fmin copysign isnan isinf isfinite isposinf isneginf signbit "
+    "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor"
+)
+_EXACT_RENAMED = {
+    "abs": "absolute", "neg": "negative", "sgn": "sign", "eq": "equal", "ne": "not_equal", "lt": "less",
+    "le": "less_equal", "gt": "greater", "ge": "greater_equal", "bitwise_not": "invert",
+    "bitwise_left_shift __lshift__": "left_shift", "bitwise_right_shift __rshift__": "right_shift",
+}  # fmt: skip
+
+computing({name.replace("arc", "a"): partial(call, name) for name in (*FUNCTIONS, *_SAME_NAMES.split())})
+picking({name: partial(call, name) for name in _EXACT.split()})
+picking({name: partial(call, own) for name, own in _EXACT_RENAMED.items()})
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+@lowers("div")
+def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    a = traced(a)
+    if rounding_mode == "trunc":
+        is_whole = a.dtype.kind != "f" and traced(b).dtype.kind != "f"
+        return (a - np.fmod(a, b)) // b if is_whole else np.trunc(a / b)
+    return a // b if rounding_mode else a / b
+
+
+@lowers("pow")
+def power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5):
+        return 1 / power(base, -exponent)
+    if isinstance(exponent, int | float) and exponent in (0, 1, 3):
+        return base * base * base if exponent == 3 else base if exponent else 1
+    return traced(base) ** exponent
+
+
+def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
+    z = scaled(x, beta)
+    return np.where(z > threshold, x, scaled(np.log1p(np.exp(np.minimum(z, threshold))), 1 / beta))
+
+
+def _silu_backward(dy: Any, x: Any) -> Any:
+    return dy * sigmoid(x) * (1 + x * (1 - sigmoid(x)))
+
+
+computing(
+    {
+        "add": lambda a, b, alpha=1: traced(a) + scaled(b, alpha),
+        "sub": lambda a, b, alpha=1: traced(a) - scaled(b, alpha),
+        "rsub": lambda a, b, alpha=1: b - scaled(a, alpha),
+        "mul": lambda a, b: traced(a) * b,
+        "rsqrt": lambda x: 1 / np.sqrt(x),
+        "atan2": np.arctan2,
+        "round": lambda x, decimals=0: np.round(x, decimals),
+        "lerp": lambda start, end, weight: start + weight * (end - start),
+        "sigmoid": sigmoid,
+        "silu": lambda x: x / (1 + np.exp(-x)),
+        "silu_backward": _silu_backward,
+        "softplus": _softplus,
+        "gelu": lambda x, approximate="none": gelu(x, approximate),
+        "gelu_backward": lambda dy, x, approximate="none": dy * gelu_slope(x, approximate),
+        "logaddexp2": lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
+    }
+)
+picking(
+    {
+        "where": lambda condition, a, b: np.where(condition, a, b),
+        "masked_fill": lambda x, mask, value: np.where(mask, value, x),
+        "relu": lambda x: np.maximum(x, 0),
+        "clamp": lambda x, min=None, max=None: np.clip(x, min, max),
+        "clamp_min": np.maximum,
+        "clamp_max": np.minimum,
+        "hardtanh": lambda x, min_val=-1, max_val=1: np.clip(x, min_val, max_val),
+        "threshold_backward": lambda dy, x, threshold: np.where(x <= threshold, 0.0, dy),
+    }
+)

@@ -1,0 +1,116 @@
+"""Gathers and scatters."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opbench.formula import nodes
+from opbench.formula.marks import give_or_take
+from opbench.formula.nodes import Untraceable
+from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, traced
+from opbench.formula.traced import Traced, node_of
+
+
+def summed_at(values: Any, indices: Any, axis: int, length: int) -> Any:
+    shape = np.broadcast_shapes(np.shape(values), indices.shape)
+    return Traced(nodes.scatter_add(nodes.broadcast(node_of(values), shape), node_of(indices), axis, length))
+
+
+def _corner(x: Any, indices: Any, whole_axis: int | None) -> tuple[slice, ...]:
+    """PyTorch's indices may be shorter than the tensor along any axis."""
+    whole = None if whole_axis is None else whole_axis % x.ndim
+    return tuple(slice(None if axis == whole else size) for axis, size in enumerate(indices.shape))
+
+
+@lowers("gather", rounds=False)
+def gather(x: Any, dim: int, indices: Any, sparse_grad: bool = False) -> Any:
+    x, indices = np.atleast_1d(x), np.atleast_1d(indices)
+    return np.take_along_axis(x[_corner(x, indices, dim)], indices, dim)
+
+
+def _written(x: Any, axis: int, indices: Any, new: Any) -> Any:
+    length, count = x.shape[axis], indices.shape[axis]
+    line = [-1 if each == axis % x.ndim else 1 for each in range(x.ndim)]
+    if count == 1:
+        return np.where(indices == np.arange(length).reshape(line), new, x)
+    writes = summed_at(1, indices, axis, length)
+    if not np.ndim(new):
+        return np.where(writes > 0, new, x)
+    writer = summed_at(np.arange(count).reshape(line), indices, axis, length) // np.maximum(writes, 1)
+    value = np.take_along_axis(new, writer, axis)
+    if value.dtype.kind == "f":
+        # Which of several writes to one place wins is not defined.
+        differs = summed_at(np.take_along_axis(value, indices, axis) != new, indices, axis, length) > 0
+        value = give_or_take(value, np.where(differs, np.inf, 0.0))
+    return np.where(writes > 0, value, x)
+
+
+def _combined(x: Any, axis: int, indices: Any, new: Any, reduce: str | None, include_self: bool = True) -> Any:
+    if reduce is None:
+        return _written(x, axis, indices, new)
+    if reduce not in ("add", "sum", "mean"):
+        raise Untraceable(f"a scatter that reduces by {reduce}")
+    total, writes = (summed_at(each, indices, axis, x.shape[axis]) for each in (new, 1))
+    total = total + (x if include_self else np.where(writes > 0, 0, x))
+    if reduce != "mean":
+        return total
+    count = np.maximum(writes + int(include_self), 1)
+    return total / count if x.dtype.kind == "f" else total // count
+
+
+def scatter(x: Any, dim: int, indices: Any, new: Any, reduce: str | None = None, include_self: bool = True) -> Any:
+    if not indices.size:
+        return x
+    x, indices = np.atleast_1d(x).copy(), np.atleast_1d(indices)
+    new, reached = new[_corner(new, indices, None)] if np.ndim(new) else new, _corner(x, indices, dim)
+    x[reached] = _combined(x[reached], dim, indices, new, reduce, include_self)
+    return x
+
+
+def _by_index(x: Any, dim: int, indices: Any, new: Any, reduce: str | None) -> Any:
+    x = np.atleast_1d(x)
+    line = indices.reshape([-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)])
+    return _combined(x, dim, line % x.shape[dim], new, reduce) if indices.size else x
+
+
+def index_put(x: Any, indices: list[Any], new: Any, accumulate: bool = False, unsafe: bool = False) -> Any:
+    given = [each for each in indices if each is not None]
+    if len(given) == 1 and given[0].dtype == bool and new.size == 1:
+        mask = given[0].reshape(given[0].shape + (1,) * (x.ndim - given[0].ndim - len(indices) + 1))
+        return np.where(mask, x + new.reshape(()) if accumulate else new.reshape(()), x)
+    places = _index(traced(np.arange(x.size).reshape(x.shape)), indices)
+    new = np.broadcast_to(new.reshape(new.shape[max(new.ndim - places.ndim, 0) :]), places.shape)
+    return _by_index(x.reshape(-1), 0, places, new.reshape(-1), "add" if accumulate else None)
+
+
+def _index(x: Any, indices: list[Any]) -> Any:
+    return x[tuple(slice(None) if each is None else each for each in indices)]
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(dy: Any, indices: Any, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Any:
+    rows = indices.reshape(-1, 1)
+    total = summed_at(dy.reshape(math.prod(indices.shape), dy.shape[-1]), rows, 0, count)
+    total = total / np.maximum(summed_at(1, rows, 0, count), 1) if scale_grad_by_freq else total
+    return total if padding_idx < 0 else np.where(np.arange(count)[:, None] == padding_idx, 0.0, total)
+
+
+picking(
+    {
+        "index _unsafe_index": _index,
+        "index_select": lambda x, dim, indices: np.take(np.atleast_1d(x), indices.reshape(-1), dim),
+        "take": lambda x, indices: np.take(x, indices),
+        "embedding": lambda table, indices, *for_the_gradient: np.take(table, indices, 0),
+        "scatter.src scatter.value": scatter,
+        "index_copy index_fill": lambda x, dim, indices, new: _by_index(x, dim, indices, new, None),
+    }
+)
+computing(
+    {
+        "scatter scatter_reduce": scatter,
+        "scatter_add": lambda x, dim, indices, new: scatter(x, dim, indices, new, "add"),
+        "index_add": lambda x, dim, indices, new, alpha=1: _by_index(x, dim, indices, scaled(new, alpha), "add"),
+        "index_put _unsafe_index_put _index_put_impl": index_put,
+    }
+)

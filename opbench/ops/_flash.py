@@ -13,6 +13,7 @@ from opbench.arrays.blocks import spans
 from opbench.arrays.formats import Array
 from opbench.ops._matrix_tiling import largest_tile, launch
 from opbench.sim.core import Core
+from opbench.sim.rows import require_shape
 from opbench.sim.tile import Tile, exp, log, maximum, tanh, where
 from opbench.sim.tiling import Machine
 
@@ -55,14 +56,18 @@ class Attention:
         softcap: float | None = None,
     ) -> None:
         """A block of queries or keys takes `planes` float32 copies of [block, D], and two of its scores."""
-        (batch, _, queries, size), (_, key_heads, keys, _) = inputs["q"].shape, inputs["k"].shape
+        # The first input has the case's own shape. It is q, or the gradient of o.
+        batch, _, queries, size = shape = inputs.get("do", inputs["q"]).shape
+        key_heads, keys = (1, 1, 1, *inputs["k"].shape)[-3:-1]
+        require_shape(shape, q=inputs["q"])
+        require_shape((batch, key_heads, keys, size), k=inputs["k"], v=inputs["v"])
         self._machine, self._key_heads = machine, batch * key_heads
-        self.q, self.k, self.v = (
-            self.by_head(np.broadcast_to(inputs[n], (batch, *inputs[n].shape[1:]))) for n in "qkv"
-        )
+        self.q, self.k, self.v = (self.by_head(inputs[name]) for name in "qkv")
         self.scores = Scores(causal, 1 / math.sqrt(size) if scale is None else scale, window, softcap, keys - queries)
         self.block, self._peak = largest_tile(machine, _BLOCKS, lambda block: 4 * block * (planes * size + 2 * block))
-        self.query_blocks, self.key_blocks = spans(queries, self.block), spans(keys, self.block)
+        # Where there are few keys, several blocks of queries run together. That changes no bits.
+        together = max(1, self.block // max(keys, size))
+        self.query_blocks, self.key_blocks = spans(queries, together * self.block), spans(keys, self.block)
 
     def by_head(self, tensor: Array) -> Array:
         return tensor.reshape(self._key_heads, -1, tensor.shape[2], math.prod(tensor.shape[3:]))

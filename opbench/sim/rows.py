@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from opbench.arrays import blocks
-from opbench.arrays.formats import Array, format_of
+from opbench.arrays.formats import Array, Shape, format_of
 from opbench.errors import Declined
 from opbench.sim.buffer import Region
 from opbench.sim.core import Core
@@ -17,6 +17,13 @@ from opbench.sim.tile import Tile, maximum
 from opbench.sim.tiling import Batch, Footprint, Machine, Plan, plan_rows
 
 Kept = TypeVar("Kept")
+
+
+def require_shape(shape: Shape, **tensors: Array) -> None:
+    """For operands that a kernel reads element by element, so that they cannot broadcast."""
+    for name, tensor in tensors.items():
+        if tensor.shape != shape:
+            raise Declined(f"the tiled kernel needs {name} to be {list(shape)}, not {list(tensor.shape)}")
 
 
 def flat_rows(tensor: Array, axes: int) -> Array:

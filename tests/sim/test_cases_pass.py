@@ -42,3 +42,19 @@ def test_a_kernel_that_lacks_a_dtype_declines():
     case = one_case("geglu", (2, 8), "float64")
     with pytest.raises(Declined, match="have no float64"):
         simulate(make_problem(case), case.machine)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "name", "given"),
+    [
+        ("attention", (2, 4, 6, 8), "v", [2, 1, 6, 8]),
+        ("attention", (2, 4, 6, 8), "k", [4, 6, 8]),
+        ("cross_entropy", (6, 8), "target", [1]),
+        ("layernorm_grad_beta", (6, 8), "res_for_gamma", [8]),
+        ("layernorm", (8, 8), "gamma", [8, 1]),
+    ],
+)
+def test_a_kernel_that_cannot_broadcast_an_input_declines(op, shape, name, given):
+    case = one_case(op, shape, inputs={name: {"shape": given}})
+    with pytest.raises(Declined, match=f" {name} "):
+        simulate(make_problem(case), case.machine)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opbench.arrays.formats import Array, poisoned
 from opbench.sim.core import Core
-from opbench.sim.rows import Operands, Rows, run_rows
+from opbench.sim.rows import Operands, Rows, require_shape, run_rows
 from opbench.sim.tile import Tile, exp, log, where
 from opbench.sim.tiling import Machine, Plan
 
@@ -22,6 +22,7 @@ def run(
     label_smoothing: float = 0.0,
 ) -> Plan:
     tokens, classes = inputs["logits"].shape
+    require_shape((tokens,), target=inputs["target"])
     losses = outputs["loss"] if reduction == "none" else poisoned((tokens,), machine.arithmetic.precision.compute)
     # The host counts the targets, since the gradient of a mean needs the count before the first row.
     divisor = int(np.count_nonzero(inputs["target"].astype(np.int64) != ignore_index)) if reduction == "mean" else 1

@@ -7,6 +7,7 @@ from opbench.ops import _gelu_programs
 from opbench.ops._gated_tiling import as_rows, halves, run_tiles
 from opbench.sim.chips import ASCEND_310P
 from opbench.sim.core import Core
+from opbench.sim.rows import require_shape
 from opbench.sim.tile import Tile
 from opbench.sim.tiling import Machine, Plan
 
@@ -21,6 +22,8 @@ def run(
     activate_left: bool,
 ) -> Plan:
     m = machine.arithmetic
+    require_shape(outputs["dx"].shape, x=inputs["x"])
+    require_shape(inputs["dy"].shape, gelu=inputs["gelu"])
     tanh_form = _gelu_programs.slope_clamped if machine.settings.chip == ASCEND_310P else _gelu_programs.slope_sigmoid
     slope = _gelu_programs.slope_erf if approximate == "erf" else tanh_form
     # In float16 both products are half multiplies. For dw that is what a nearest-even cast does anyway.

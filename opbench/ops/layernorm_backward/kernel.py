@@ -9,7 +9,7 @@ from opbench.ops._moments import mean_and_variance
 from opbench.ops.layernorm_grad import kernel as grad
 from opbench.ops.layernorm_grad_beta import kernel as grad_beta
 from opbench.sim.core import Core
-from opbench.sim.rows import Operands, Rows, flat_parameters, flat_rows, run_rows
+from opbench.sim.rows import Operands, Rows, flat_parameters, flat_rows, require_shape, run_rows
 from opbench.sim.tiling import Machine
 
 # The chain runs on this many elements at a time, so that res_for_gamma never exists whole.
@@ -41,6 +41,7 @@ def run(
     epsilon: float,
     normalized_axes: int = 1,
 ) -> str:
+    require_shape(inputs["dy"].shape, x=inputs["x"])
     m = machine.arithmetic
     passed_as = m.dtype if m.precision.statistics == "storage" else m.precision.compute
     # Reuse would hand LayerNormGradBeta a dy that LayerNormGrad has overwritten.
@@ -48,6 +49,7 @@ def run(
     dy, x, pd_x = (flat_rows(each, normalized_axes) for each in (inputs["dy"], inputs["x"], outputs["pd_x"]))
     gamma = flat_parameters(inputs, ("gamma",), inputs["x"], normalized_axes)
     saved = {name: inputs[name].reshape(-1, 1) for name in ("mean", "inv_std") if name in inputs}
+    require_shape((len(x), 1), **saved)
     sums = {name: outputs[name].reshape(-1) for name in ("pd_gamma", "pd_beta")}
     totals = grad_beta.new_accumulators(machine, x.shape[-1])
     slabs = blocks.spans(len(x), _SLAB_ELEMENTS // x.shape[-1])

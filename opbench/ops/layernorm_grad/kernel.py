@@ -6,7 +6,7 @@ import numpy as np
 
 from opbench.arrays.formats import FLOAT32, Array, format_of
 from opbench.sim.core import Core
-from opbench.sim.rows import Operands, Rows, flat_parameters, float32_planes, run_rows, unpadded
+from opbench.sim.rows import Operands, Rows, flat_parameters, float32_planes, require_shape, run_rows, unpadded
 from opbench.sim.tile import Tile, exp, log, sqrt
 from opbench.sim.tiling import Footprint, Machine, Plan
 
@@ -40,14 +40,14 @@ def run(
     It also `trusts_mean` where the case gives one, as autograd does: step 9 then loses its second term.
     """
     settings, dtype = machine.settings, machine.arithmetic.dtype
-    width = inputs["x"].shape[-1]
-    per_row = (*inputs["x"].shape[:-1], 1)
+    width = inputs["dy"].shape[-1]
+    statistics = {name: inputs[name] for name in ("variance", "inv_std", "mean") if name in inputs}
+    require_shape(inputs["dy"].shape, x=inputs["x"])
+    require_shape((*inputs["x"].shape[:-1], 1), **statistics)
     operands = Operands(
         rows={"dy": inputs["dy"], "x": inputs["x"], **outputs},
         parameters=flat_parameters(inputs, ("gamma",), inputs["x"], 1),
-        statistics={
-            name: np.broadcast_to(inputs[name], per_row) for name in ("variance", "inv_std", "mean") if name in inputs
-        },
+        statistics=statistics,
     )
     reuse = settings.reuse_source and {dtype, format_of(inputs["dy"]), format_of(inputs["x"])} == {FLOAT32}
     last_row = np.empty((2, width), np.float32)

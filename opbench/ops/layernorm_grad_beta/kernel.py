@@ -6,6 +6,7 @@ from opbench.arrays import blocks
 from opbench.arrays.formats import FLOAT32, Array, format_of
 from opbench.sim.buffer import Region, round_up
 from opbench.sim.chips import BLOCK_BYTES
+from opbench.sim.rows import require_shape
 from opbench.sim.tile import Tile
 from opbench.sim.tiling import Footprint, Machine, Plan, plan_rows
 
@@ -51,4 +52,5 @@ def accumulate(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[s
 
 
 def run(machine: Machine, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Plan:
+    require_shape(inputs["dy"].shape, res_for_gamma=inputs["res_for_gamma"])
     return accumulate(machine, inputs, outputs, new_accumulators(machine, inputs["dy"].shape[-1]))

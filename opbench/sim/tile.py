@@ -21,7 +21,7 @@ _LOGIC = {
     np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal, np.isnan, np.isinf, np.isfinite,
     np.bitwise_and, np.bitwise_or, np.invert,
 }  # fmt: skip
-_AS_METHODS = {np.sum: "sum", np.max: "max", np.min: "min", np.cumsum: "cumsum", np.clip: "clip"}
+_AS_METHODS = {np.sum, np.max, np.min, np.cumsum, np.clip}
 
 
 def format_from(dtype: Any) -> Format:
@@ -207,7 +207,7 @@ class Tile:
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if function in _AS_METHODS:
-            return getattr(args[0], _AS_METHODS[function])(*args[1:], **kwargs)
+            return getattr(args[0], function.__name__)(*args[1:], **kwargs)
         if function is not np.where:
             _lacks(function.__name__)
         mask, *choices = map(_values, args)

@@ -145,7 +145,7 @@ def test_each_step_rounds_to_its_own_dtype():
 
 def test_integers_and_masks_are_exact():
     x = new_core().copy_in(np.array([2**62, 1, -3, 0]))
-    assert np.where((x > 0) & (np.arange(4) < 3), x + 1, 0).sum().item() == 2**62 + 3
+    assert np.sum(np.where((x > 0) & (np.arange(4) < 3), x + 1, 0)).item() == 2**62 + 3
 
 
 def test_the_matrix_unit_truncates_where_the_cube_is_assumed_not_to():

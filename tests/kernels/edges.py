@@ -17,16 +17,17 @@ GRID_LIMIT = 65_535
 
 
 def _reading(kernel, misread):
-    """The first input is read at the offset and strides that `misread` makes of its own, in elements."""
+    """The first input, or attention's v, is read at the offset and strides that `misread` makes of its own, in elements."""
 
     @wraps(kernel)
     def edited(**arguments):
-        name, tensor = next(iter(arguments.items()))
+        name = "v" if "v" in arguments else next(iter(arguments))
+        tensor = arguments[name]
         memory = tensor.base.view(tensor.dtype)
         offset = (tensor.ctypes.data - memory.ctypes.data) // tensor.itemsize
         offset, strides = misread(offset, [stride // tensor.itemsize for stride in tensor.strides], tensor.shape)
         places = offset + np.tensordot(strides, np.indices(tensor.shape), 1)
-        return kernel(**arguments | {name: np.take(memory, places, mode="wrap")})
+        return kernel(**arguments | {name: np.take(memory, places, mode="clip")})
 
     return edited
 

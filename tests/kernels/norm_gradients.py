@@ -64,7 +64,7 @@ def chain_rule(cube=cube_by_products):
 
 
 def scaled_terms(rows):
-    """The chain rule with each factor applied before its sum. Where inv_std is nearly 1, every add errs the same way."""
+    """The chain rule with each factor applied before its sum. Where inv_std is nearly 1, all adds err alike."""
     weighted, centred = rows.weighted, rows.x - rows.mean
     by_variance = rows.total(F32(-0.5) * weighted * centred * cube_by_products(rows.inv_std, rows.chip))
     by_mean = rows.total(-weighted * rows.inv_std) + by_variance * rows.average(-2 * centred)

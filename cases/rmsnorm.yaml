@@ -93,7 +93,7 @@ cases:
 
   - name: zero-rows
     shape: [4, 64]
-    inputs: {x: {dist: constant, value: 0}}
+    inputs: {x: {dist: impulse, every: 2, axis: 0, value: 0.7}}
     tags: [core]
 
   - name: longest-row

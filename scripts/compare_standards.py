@@ -1,16 +1,19 @@
-"""False alarms and missed faults of `auto` and each standard on the core cases: python -m scripts.compare_standards"""
+"""False alarms and missed faults of `auto` and each standard on the core cases: python -m scripts.compare_standards
 
-import math
+The attention cases with windows and soft caps are added, since some faults show only there. Quantize is left out,
+since most standards say nothing of float8.
+"""
+
 from collections import Counter, defaultdict
-from pathlib import Path
 
+from opbench import ops
 from opbench.arrays import blocks
 from opbench.cases.inputs import make_problem
-from opbench.cases.select import Selection, load_suite
 from opbench.judge.standards import STANDARDS
 from opbench.runner.local import map_cases
 from tests.kernels import FAULTY, SOUND, UNLISTED
 from tests.support import verdict_of
+from tests.trials import exposing_cases
 
 RULES = ("auto", *STANDARDS)
 KERNELS = [*SOUND, *FAULTY, *UNLISTED]
@@ -20,11 +23,7 @@ def failing_rules(case):
     """For each kernel that can run the case, the rules that fail it."""
     problem, failing = make_problem(case), {}
     for number, kernel in enumerate(KERNELS):
-        if (
-            kernel.op == case.op.name
-            and case.dtype.name in kernel.dtypes
-            and max(case.shape) <= (kernel.max_axis or math.inf)
-        ):
+        if kernel.fits(case):
             outputs = verdict_of(kernel.function, case, problem, all_standards=True).outputs
             verdicts = [{"auto": output.passed, **output.standards} for output in outputs]
             failing[number] = {rule for rule in RULES if not all(verdict[rule] for verdict in verdicts)}
@@ -32,7 +31,7 @@ def failing_rules(case):
 
 
 def main():
-    cases = load_suite(Selection([Path(__file__).parent.parent / "cases"], tags=["core"])).cases
+    cases = [case for op in ops.builtin_names() if op != "quantize" for case in exposing_cases(op)]
     alarms, sound_runs = Counter(), 0
     failed_by = defaultdict(set)
     for case, failing in zip(cases, map_cases(failing_rules, cases, 1, blocks.usable_cores(), 30), strict=True):

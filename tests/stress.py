@@ -1,6 +1,5 @@
 """Inputs chosen to make sound kernels err as much as they can, and running the independent kernels on them."""
 
-import math
 import random
 from dataclasses import replace
 
@@ -63,12 +62,18 @@ def stress_problem(op, seed, length=None):
         "activate_left": [False, True],
     }
     attributes = {each.name: draw.choice(choices[each.name]) for each in operator.attributes if each.name in choices}
-    sums_rows = any(tensor.summed for tensor in operator.outputs) and ("x" not in names or draw.random() < 0.3)
+    sums_rows = op == "layernorm_grad_beta" or (op == "layernorm_backward" and draw.random() < 0.3)
     axis = 0 if sums_rows else attributes.get("axis", -1)
     shape = (length, across) if axis == 0 else (across, length * (2 if op == "geglu" else 1))
-    kinds = {"x" if "x" in names else "dy": kind}
+    kinds = {"x" if "x" in names else names[0]: kind}
+    if op == "matmul":
+        attributes["sizes"] = {"N": 3}
+    elif op.startswith("attention"):
+        # The long axis is that of the keys, and what is summed along it is v.
+        shape, axis, kinds = (1, 1, min(across, 5), 4), 2, {"v": kind}
+        attributes |= {"sizes": {"T": length}, "causal": draw.random() < 0.5}
     # The other inputs stay near 1: a product that overflows float16 is a real loss, not a false alarm.
-    for name in sorted({"dy", "res_for_gamma", "gamma"} & set(names) - set(kinds)):
+    for name in sorted({"dy", "res_for_gamma", "gamma", "b", "do"} & set(names) - set(kinds)):
         kinds[name] = draw.choice(["normal", "normal", "positive", "constant", "ramp"])
     sources = {name: _source(each, dtype, draw) for name, each in kinds.items()}
     case = one_case(op, shape, dtype, seed=seed, inputs=sources, **attributes)
@@ -76,7 +81,7 @@ def stress_problem(op, seed, length=None):
     first = next(iter(kinds))
     inputs = {**problem.inputs, first: _rearranged(kind, problem.inputs[first], case.dtype, axis, draw)}
     problem = replace(problem, inputs=inputs)
-    derived = reference.derived_inputs(problem, [name for name in names if case.inputs[name].is_derived])
+    derived = reference.derived_inputs(problem, [name for name, source in case.inputs.items() if source.is_derived])
     return case, replace(problem, inputs=inputs | derived), kind, length
 
 
@@ -85,7 +90,7 @@ def stress_runs(op, seed, length=None):
     case, problem, kind, length = stress_problem(op, seed, length)
     runs = []
     for kernel in SOUND:
-        if kernel.op == op and case.dtype.name in kernel.dtypes and max(case.shape) <= (kernel.max_axis or math.inf):
+        if kernel.fits(case):
             worst = max(verdict_of(kernel.function, case, problem).outputs, key=lambda output: output.used)
             runs.append((f"{case.id} {kind} {kernel.name} {worst.name}", worst.used))
     return runs

@@ -25,6 +25,12 @@ def cases_of(op, tag="core"):
     return load_suite(Selection([CASES / f"{op}.yaml"], tags=[tag])).cases
 
 
+def exposing_cases(op):
+    """`core`, which has no windows or soft caps, and the cases that have."""
+    variants = cases_of(op, "variants") if op.startswith("attention") else []
+    return cases_of(op) + [case for case in variants if case.attributes["window"] or case.attributes["softcap"]]
+
+
 def _remembered(method):
     """A block holds slices, which have no hash. It is kept, so that its id is not used again."""
     results = {}

@@ -1,32 +1,31 @@
 """The derived tolerance on kernels written independently of the simulator."""
 
+import itertools
+import json
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import yaml
 
 from opbench import ops
 from opbench.arrays import blocks
-from opbench.cases.inputs import make_problem
 from opbench.cases.select import Selection, load_suite
-from opbench.judge.verdicts import Comparison
 from tests.conftest import ROOT
-from tests.kernels import FAULTY, SOUND, UNLISTED
 from tests.stress import MILLION, stress_runs
-from tests.support import DTYPES, kernel_outputs, one_case, verdict_of
+from tests.support import DTYPES, one_case, verdict_of
+from tests.trials import BROKEN, OPS, SOUND, Trial, cases_of, exposing_cases, false_alarms, misses
 
 EVERY_OP = pytest.mark.parametrize("op", ops.builtin_names())
 
 
-def core(op):
-    cases = load_suite(Selection([ROOT / "cases" / f"{op}.yaml"], tags=["core"])).cases
-    return [(case, make_problem(case)) for case in cases]
-
-
-def passes(kernel, case, problem):
-    if case.dtype.name not in kernel.dtypes or max(case.shape) > (kernel.max_axis or math.inf):
-        return True
-    return Comparison(problem, kernel_outputs(kernel.function, case, problem), case.tolerances).passes()
+def entry(op, *shapes, **keys):
+    """Shapes are [rows, columns]. For attention those are queries and keys."""
+    if not op.startswith("attention"):
+        return [{"op": op, "shape": [list(shape) for shape in shapes], **keys}]
+    return [{"op": op, "shape": [1, 1, rows, 4], "sizes": {"T": columns}, **keys} for rows, columns in shapes]
 
 
 @EVERY_OP
@@ -39,31 +38,48 @@ def test_no_false_alarm_on_an_axis_of_a_million(op):
     assert [run for run in stress_runs(op, 29, MILLION) if run[1] > 1] == []
 
 
-@EVERY_OP
+@pytest.mark.parametrize("op", OPS)
 def test_core_passes_every_sound_kernel(op):
-    runs = [(kernel, *each) for each in core(op) for kernel in SOUND if kernel.op == op]
-    assert [(kernel.name, case.id) for kernel, case, problem in runs if not passes(kernel, case, problem)] == []
+    runs, alarms = false_alarms(exposing_cases(op))
+    assert runs and alarms == []
 
 
-@EVERY_OP
+def test_an_in_order_gradient_passes_on_every_seed():
+    """Where the variance rounds to 1, its terms lie just under a coarse grid."""
+    cases = [case for case in cases_of("layernorm_grad") if case.name == "long"]
+    in_order = [kernel for kernel in SOUND if kernel.name == "in-order-scaled-terms"]
+    assert [false_alarms(cases, seed, in_order) for seed in range(12)] == [(3, [])] * 12
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_sweep_over_seeds():
+    options = ["--op", "rmsnorm", "--op", "matmul", "--op", "adamw", "--first", "7", "--seeds", "2", "-j", "1"]
+    finished = subprocess.run([sys.executable, "-m", "scripts.sound_seeds", *options], cwd=ROOT, capture_output=True)
+    assert finished.returncode == 0 and finished.stdout.startswith(b"0 false alarms in "), finished
+
+
+def test_a_shared_reference_gives_the_verdicts_of_a_run():
+    (case,) = (each for each in cases_of("cumsum") if each.id == "cumsum/long-float16-3x12301")
+    trial, kernels = Trial(case), [kernel for kernel in BROKEN + SOUND if kernel.fits(case)]
+    verdicts = [trial.passes(kernel) for kernel in kernels]
+    assert verdicts == [verdict_of(kernel.function, case).passed for kernel in kernels]
+    assert set(verdicts) == {False, True}
+
+
+@pytest.mark.parametrize("op", OPS)
 def test_core_fails_every_faulty_kernel_in_every_dtype(op):
-    cases = core(op)
-    missed = [
-        (kernel.name, dtype)
-        for kernel in (*FAULTY, *UNLISTED)
-        for dtype in kernel.dtypes
-        if kernel.op == op and all(passes(kernel, *each) for each in cases if each[0].dtype.name == dtype)
-    ]
-    assert missed == []
+    assert misses(exposing_cases(op)) == []
 
 
+@pytest.mark.slow
 def test_core_is_portable_and_passes_strictly(cli):
     cases = load_suite(Selection([ROOT / "cases"], tags=["core"])).cases
-    assert {(case.op.name, case.dtype.name) for case in cases} == {
-        (op, d) for op in ops.builtin_names() for d in DTYPES
-    }
+    names = ("typical", "empty", "sliced", "misaligned", "expanded")
+    found = {(case.op.name, case.dtype.name, case.name) for case in cases}
+    assert found >= set(itertools.product(ops.builtin_names(), DTYPES, names))
     for case in cases:
-        assert {slot.format for slot in case.slots.values()} == {case.dtype}
+        defaults = {tensor.name: tensor.dtype or case.dtype.name for tensor in case.op.tensors}
+        assert all(slot.format.name == defaults[name] for name, slot in case.slots.items())
         assert not (case.stated_precision or case.xfail or case.sim.xfail or case.sim.stated)
     assert cli("run", ROOT / "cases", "--strict").code == 0
 
@@ -115,8 +131,12 @@ def test_the_simulator_keeps_every_precision_that_a_case_can_promise(cli, write,
         "{compute: bfloat16, accumulate: float32, rounding: truncate}", "{rounding: truncate, statistics: storage}",
         "{accumulate: bfloat16}", "{overflow: saturate}",
     ]  # fmt: skip
-    entries = "".join(f"  - {{name: p{number}, precision: {each}}}\n" for number, each in enumerate(precisions))
-    path = write("c.yaml", f"op: {op}\nshape: [[9, 6], [40, 130]]\ndtype: [fp16, bf16, fp32]\ncases:\n{entries}")
+    entries = [
+        each
+        for number, precision in enumerate(precisions)
+        for each in entry(op, (9, 6), (40, 130), name=f"p{number}", precision=yaml.safe_load(precision))
+    ]
+    path = write("c.yaml", json.dumps({"dtype": DTYPES, "cases": entries}))
     cases = cli("run", path, "--json", "-").json["cases"]
     assert [(case["id"], case["message"]) for case in cases if case["status"] != "pass"] == []
 
@@ -132,13 +152,14 @@ def test_seeds_give_the_pass_rate_and_the_worst_seed(cli, write):
     assert (case["status"], case["seed"], case["outputs"]) == ("fail", worst["seed"], worst["outputs"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [(), ("--set", "sim.fault=tail-dropped"), ("--tolerance", "all")])
 def test_no_result_depends_on_blocks_or_threads(cli, write, monkeypatch, arguments):
-    entries = [f"{{op: {op}, shape: [[70, 46], [3, 4300], [4300, 6]]}}" for op in ops.builtin_names()]
-    entries += [
-        f"{{op: {op}, name: first, shape: [[9, 50, 7], [4300, 3]], axis: [0, -2]}}" for op in ("cumsum", "softmax")
-    ]
-    path = write("c.yaml", "dtype: [float16, float32]\ncases:\n" + "".join(f"  - {each}\n" for each in entries))
+    shapes = ((70, 46), (3, 4300), (4300, 6))
+    entries = [each for op in ops.builtin_names() for each in entry(op, *shapes)]
+    entries = [each | {"sizes": {"N": 5}} if each["op"] == "matmul" else each for each in entries]
+    entries += [each for op in ("cumsum", "softmax") for each in entry(op, (9, 50, 7), (4300, 3), axis=[0, -2])]
+    path = write("c.yaml", json.dumps({"dtype": ["float16", "float32"], "cases": entries}))
 
     def results(block, jobs):
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", block)

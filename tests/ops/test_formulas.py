@@ -111,6 +111,44 @@ def test_rmsnorm(torch):
     assert_equal(found["inv_rms"], torch.rsqrt(x.square().mean(-1) + 1e-2))
 
 
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("absent", [(), ("gamma",)])
+def test_normalised_axes_and_absent_parameters(torch, axes, absent):
+    functional, width = torch.nn.functional, SHAPE[-axes:]
+    keys = {"epsilon": 1e-2, "normalized_axes": axes, "inputs": dict.fromkeys(absent, False)}
+    (x, *gamma), found = evaluate(torch, "rmsnorm", **keys)
+    assert_equal(found["y"], functional.rms_norm(x, width, *gamma, eps=1e-2))
+
+    (dy, x, *gamma), found = evaluate(torch, "layernorm_backward", **keys)
+    parameters = [*gamma, *(x.new_ones(width, requires_grad=True) for _ in range(2 - len(gamma)))]
+    gradients = torch.autograd.grad(functional.layer_norm(x, width, *parameters, 1e-2), [x, *parameters], dy)
+    for name, wanted in zip(found, gradients, strict=True):
+        assert_equal(found[name], wanted)
+
+    keys["inputs"]["beta"] = False
+    (x, *gamma), found = evaluate(torch, "layernorm", **keys)
+    for name, wanted in zip(found, torch.native_layer_norm(x, width, *gamma or [None], None, 1e-2), strict=True):
+        assert_equal(found[name], wanted)
+
+
+def test_layernorm_backward_uses_its_statistics_as_given(torch):
+    given = {"mean": {"std": 1}, "inv_std": {"dist": "uniform", "low": 1, "high": 2}}
+    (dy, x, gamma, mean, inv_std), found = evaluate(torch, "layernorm_backward", inputs=given)
+    gradients = torch.ops.aten.native_layer_norm_backward(dy, x, SHAPE[-1:], mean, inv_std, gamma, gamma, [True] * 3)
+    for name, wanted in zip(found, gradients, strict=True):
+        assert_equal(found[name], wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("axis", [-1, 0, 1])
+@pytest.mark.parametrize(("exclusive", "reverse"), [(True, False), (False, True), (True, True)])
+def test_exclusive_and_reverse_scans(torch, dtype, axis, exclusive, reverse):
+    (x,), found = evaluate(torch, "cumsum", dtype=dtype, axis=axis, exclusive=exclusive, reverse=reverse)
+    y = (x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)) - exclusive * x
+    assert_equal(found["y"], y)
+    assert_equal(found["last_row"], y[-1, -1])
+
+
 def test_erf_equals_the_c_librarys():
     points = np.concatenate([np.random.default_rng(0).normal(0, 3, 5000), [0, 1e-200, np.inf, -np.inf, np.nan]])
     np.testing.assert_allclose(functions.erf(points), [math.erf(each) for each in points], rtol=1e-15)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo
 
+from opbench import ops
 from tests.kernels import FAULTY, SOUND, UNLISTED
 
 torch = pytest.importorskip("torch")
@@ -146,7 +147,7 @@ def test_faulty_kernels_return_well_formed_outputs(kernels, op):
 def test_labels_are_consistent():
     names = Counter((kernel.op, kernel.name) for kernel in SOUND + FAULTY + UNLISTED)
     assert max(names.values()) == 1
-    assert {op for op, _ in names} == ATTRIBUTES.keys()
+    assert {op for op, _ in names} == set(ops.builtin_names())
     assert all(kernel.fault is None for kernel in SOUND)
     assert all(kernel.fault for kernel in FAULTY + UNLISTED)
     assert not {kernel.fault for kernel in FAULTY} & {kernel.fault for kernel in UNLISTED}

@@ -17,7 +17,7 @@ GRID_LIMIT = 65_535
 
 
 def _reading(kernel, misread):
-    """The first input, or attention's v, is read at the offset and strides that `misread` makes of its own, in elements."""
+    """The first input, or attention's v, is read at the offset and strides that `misread` gives, in elements."""
 
     @wraps(kernel)
     def edited(**arguments):

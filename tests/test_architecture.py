@@ -51,6 +51,8 @@ def test_only_an_operators_folder_names_it():
         for node in ast.walk(ast.parse(path.read_text()))
         # np.cumsum has a budget rule under its NumPy name.
         if part_of(path) not in ("ops", "formula")
+        # The importer's table says which of the vendor's operators each one is.
+        and path.name != "counterparts.py"
         and isinstance(node, ast.Constant)
         and node.value in ops.builtin_names()
     ]

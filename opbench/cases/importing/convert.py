@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,7 @@ from opbench.errors import OpbenchError
 from opbench.formula.operator import Operator, ShapeError, Tensor
 from opbench.ops import builtin
 
-# This leaves room in an id for the dtype, the shape and the attributes.
+# In bytes. It leaves room in an id for the dtype, the shape and the attributes.
 _LONGEST_NAME = 130
 
 
@@ -34,7 +35,7 @@ class Imported:
 
 
 def import_files(paths: Sequence[Path]) -> list[Imported]:
-    results, problems, ids = [], list[str](), set[str]()
+    results, problems, ids = [], list[str](), Counter[str]()
     for path in dict.fromkeys(paths):
         results.append(result := Imported(path))
         try:
@@ -65,7 +66,7 @@ def _records(path: Path) -> list[Record]:
     return atk.records(text, path) if is_json else ttk.records(text, path)
 
 
-def _entry(record: Record, ids: set[str]) -> Entry:
+def _entry(record: Record, ids: Counter[str]) -> Entry:
     if (counterpart := COUNTERPARTS.get(record.operator.lower())) is None:
         raise LeftOut(f"opbench has no counterpart of {shown(record.operator)}" if record.operator else "no operator")
     op, call = builtin(counterpart.op), record.read()
@@ -77,15 +78,17 @@ def _entry(record: Record, ids: set[str]) -> Entry:
     if overwritten := [name for place, name in enumerate(roles) if place in call.overwritten and name in draft.inputs]:
         keys["may_overwrite"] = overwritten
     name = re.sub(r"[^\w.+=-]+", "_", record.name).lstrip(".+=-") or "case"
-    if len(name) > _LONGEST_NAME:
+    if len(data := name.encode()) > _LONGEST_NAME:
         # Long names differ at their ends.
-        name = f"{name[: _LONGEST_NAME - 42]}..{name[-40:]}"
+        name = (data[: _LONGEST_NAME - 42] + b".." + data[-40:]).decode(errors="ignore")
         draft.notes.append(f"the source's name is {record.name}")
-    keys, copy = {"op": op.name, "name": name, **keys}, 1
-    while (identifier := _loaded_id(keys)) in ids:
-        copy += 1
-        keys["name"] = f"{name}.{copy}"
-    ids.add(identifier)
+    keys = {"op": op.name, "name": name, **keys}
+    identifier = first = _loaded_id(keys)
+    while identifier in ids:
+        ids[first] += 1
+        keys["name"] = f"{name}.{ids[first]}"
+        identifier = _loaded_id(keys)
+    ids[identifier] = 1
     return Entry(keys, list(dict.fromkeys(draft.notes)))
 
 

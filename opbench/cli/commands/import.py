@@ -30,7 +30,7 @@ def command(files: tuple[Path, ...], strict: bool) -> int:
         for reason, labels in result.left_out.items():
             is_all = len(labels) > 1 and not result.entries and len(result.left_out) == 1
             which = f"all {len(labels):,} cases" if is_all else ", ".join(labels)
-            click.echo(printable(f"{result.path}: {reason}; left out {which}"), err=True)
+            click.echo(printable(" ".join(f"{result.path}: {reason}; left out {which}".splitlines())), err=True)
     converted = sum(len(result.entries) for result in results)
     missed = sum(len(labels) for result in results for labels in result.left_out.values())
     click.echo(f"{converted:,} converted, {missed:,} left out", err=True)

@@ -355,7 +355,6 @@ ODD = [
 ]
 
 
-@pytest.mark.slow
 def test_a_wrong_value_anywhere_is_never_a_crash(tmp_path):
     gemm = atk("Gemm", tensor([2, 3]), tensor([3, 2]), tensor([2]), attr("beta", 2), attr("transA", 0))
     mutants = [gemm | {key: odd} for key in gemm for odd in ODD]

@@ -5,6 +5,7 @@ Run as `python -m scripts.diagnosis_score`. See docs/causes.md.
 
 import argparse
 import random
+import re
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -95,7 +96,7 @@ def failing_runs(
             judged = replace(case, tolerances=tolerances)
             for name, due, outputs in _kernels(group, case):
                 label = f"{case.id} {name}"
-                if match not in label or random.Random(label).random() >= share:
+                if not re.search(match, label) or random.Random(label).random() >= share:
                     continue
                 problem = problem or make_problem(case)
                 with blocks.using_threads(1):
@@ -133,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--group", action="append", choices=GROUPS)
     parser.add_argument("--share", type=float, default=1.0, help="run this seeded share of all runs")
-    parser.add_argument("--match", default="", help="only runs whose 'CASE KERNEL' contains this")
+    parser.add_argument("--match", default="", help="only runs whose 'CASE KERNEL' matches this expression")
     parser.add_argument("--tight", action="store_true", help="judge every kernel at rtol = atol = 1e-9")
     parser.add_argument("--required", action="store_true", help="leave out optional outputs")
     parser.add_argument("--misses", action="store_true", help="list each run whose first cause is not right")

@@ -22,7 +22,7 @@ from opbench.formula.emulation import Emulation
 from opbench.formula.faults import Fault
 from opbench.formula.graph import Kind
 from opbench.formula.mutations import mutations
-from opbench.formula.mutations.sites import Evidence, Mutation, Sites
+from opbench.formula.mutations.sites import Evidence, Sites
 from opbench.formula.mutations.sums import short_loops
 from opbench.formula.operator import Problem
 from opbench.formula.points import without_points
@@ -60,6 +60,10 @@ def find_faults(
     wrong = (each for each in excerpts(problem, actual, outputs) if each.suspects.any())
     if (excerpt := next(wrong, None)) is None:
         return only_zeros
+    # A wrong scale spoils the values that it quantises beyond recognition, but shows plainly itself.
+    smooth = [name for name in excerpt.graph if problem.slots[name].format.bits > 8]
+    if len(smooth) < len(excerpt.graph) and excerpt.wrong_outputs & set(smooth):
+        excerpt = excerpt.only(smooth)
     if _overflows_anyway(excerpt):
         return []
     every = list(mutations(problem, excerpt.graph))
@@ -67,7 +71,7 @@ def find_faults(
     @cache
     def matching(evidence: Evidence) -> list[Match]:
         is_possible = evidence is not Evidence.FITTED or can_fit(excerpt)
-        return matches(excerpt, (each for each in every if _is_tried(excerpt, each, evidence))) if is_possible else []
+        return matches(excerpt, (each for each in every if each.evidence is evidence)) if is_possible else []
 
     def formulas() -> list[Cause]:
         return ranked(found, matching(Evidence.FITTED)) if (found := matching(Evidence.VALUES)) else []
@@ -95,13 +99,6 @@ def find_faults(
         lambda: noisy_roundings(excerpt, every),
         lambda: _first(*(partial(_stalled_sum, excerpt, each, outputs) for each in wrong)),
     )
-
-
-def _is_tried(excerpt: Excerpt, mutation: Mutation, evidence: Evidence) -> bool:
-    """A short sum in 16 bits is quick to replay, and may equal a rounding of its terms or of its result."""
-    is_short = max(np.size(each) for each in excerpt.parts.values()) <= 32 * excerpt.lines
-    is_replayed = mutation.fault is Fault.NARROW_ACCUMULATOR and is_short and not excerpt.is_totals
-    return (Evidence.VALUES if is_replayed else mutation.evidence) is evidence
 
 
 def _overflows_anyway(excerpt: Excerpt) -> bool:
@@ -137,14 +134,7 @@ def _stalled_sum(rows: Excerpt, sums: Excerpt, outputs: Sequence[OutputResult]) 
     if not sums.is_totals or not np.nanmax(rows.error) < np.nanmax(np.abs(rows.expected)) / 20:
         return []
     for name in (each.name for each in outputs if each.name in sums.graph and each.max_ulp > _GROSS_ULP):
-        span = sums.spans[name]
-        own = replace(
-            sums,
-            graph={name: sums.graph[name]},
-            cuts={name: sums.cuts[name]},
-            actual=sums.actual[:, span],
-            places=sums.places[:, span],
-        )
+        own = sums.only([name])
         for cause in rounded_sums(own) if own.suspects.mean() > 0.5 else ():
             return [replace(cause, evidence=f"{name} {cause.evidence}; that does not explain the other outputs")]
     return []

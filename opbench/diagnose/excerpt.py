@@ -223,6 +223,13 @@ class Excerpt:
         vars(part).update({name: getattr(self, name)[lines] for name in known})
         return part
 
+    def only(self, names: list[str]) -> "Excerpt":
+        actual, places = (
+            np.hstack([each[:, self.spans[name]] for name in names]) for each in (self.actual, self.places)
+        )
+        graph, cuts = {name: self.graph[name] for name in names}, {name: self.cuts[name] for name in names}
+        return replace(self, graph=graph, cuts=cuts, actual=actual, places=places)
+
     def without(self, elements: Array) -> "Excerpt":
         """With nothing asked of these elements."""
         part = replace(self, actual=np.where(elements, self.rounded(self.expected), self.actual))

@@ -10,13 +10,14 @@ from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import NEARLY_ALL, cause_at
 from opbench.diagnose.orders import running_sums, tiled
 from opbench.formula.faults import Fault
+from opbench.formula.graph import behind
 from opbench.formula.mutations.sites import narrow_formats, tile_sizes
 from opbench.judge.results import Cause
 
 
 def scan_faults(excerpt: Excerpt) -> list[Cause]:
     trace = traced(excerpt)
-    if len(trace.scanned) != 1 or not np.array_equal(trace.scanned[0].cumsum(axis=-1), trace.values, equal_nan=True):
+    if [node for node, _ in trace.scans] != [behind(node) for node in excerpt.graph.values()] or len(trace.scans) != 1:
         return []
     (terms,) = trace.scanned
     found = (_narrow(excerpt, terms) or _steps(excerpt, terms)) if terms.shape[1] > 1 else []

@@ -51,7 +51,9 @@ def _carried(model: Model, operand: Node, own: Bounded, other: Bounded, is_left:
     return np.fmax(independent, np.fmax(offset, factor))
 
 
-def _along_the_sum(a: Bounded, b: Bounded, value: Array, losses: tuple[float, float]) -> tuple[Array, Array]:
+def _along_the_sum(
+    a: Bounded, b: Bounded, value: Array, unit: float, losses: tuple[float, float]
+) -> tuple[Array, Array]:
     """The largest partial sum, from either end, and the total of the one-sided losses in unit roundoffs."""
     count = a.value.shape[-1]
     prefix, level, peak, drift = np.zeros(value.shape), np.abs(value), np.abs(value), np.zeros(value.shape)
@@ -61,7 +63,11 @@ def _along_the_sum(a: Bounded, b: Bounded, value: Array, losses: tuple[float, fl
         before, level = level, np.maximum(np.abs(prefix), np.abs(value - prefix))
         # Terms of mixed signs still leave a few times 1/sqrt(n) of their sizes.
         agreement = np.square(np.fmin(np.abs(added) / sizes, sizes > 0))
-        drift += (span.stop - span.start) * np.maximum(before, level) * (losses[0] + losses[1] * agreement)
+        # What has been lost so far is part of the real partial sum. No stretch loses more than its terms and the sum.
+        real, terms = np.maximum(before, level) + unit * drift, span.stop - span.start
+        # Once the small terms fall below the sum's last place, the few large ones say nothing of their signs.
+        agreement = np.where(unit * real * terms > sizes / 8, 1.0, agreement)
+        drift += np.fmin(terms * real * (losses[0] + losses[1] * agreement), sizes / unit + terms * real * losses[0])
         np.maximum(peak, level, out=peak)
     return peak, drift
 
@@ -77,7 +83,7 @@ def matmul(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bo
     else:
         on_unit = node.detail.on_matrix_unit
         sizes = _product(a.magnitude, b.magnitude)
-        peak, drift = _along_the_sum(a, b, value, _MATRIX_UNIT if on_unit else _VECTOR_UNIT)
+        peak, drift = _along_the_sum(a, b, value, fmt.unit_roundoff, _MATRIX_UNIT if on_unit else _VECTOR_UNIT)
         scatter = steps * np.fmin(sizes, peak + (6 if fmt.holds(FLOAT32) else 2) * root_of_squares)
         one_instruction = 10 * root_of_squares if on_unit else 0.0
         own = fmt.unit_roundoff * (scatter + drift + one_instruction) + model.unit * np.fmin(

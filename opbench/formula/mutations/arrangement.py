@@ -1,6 +1,7 @@
 """The right arithmetic on the wrong things: exchanged, left out, masked off by one, or paired with the wrong head."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 
 from opbench.formula import nodes
 from opbench.formula.faults import Fault
-from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, Type, behind, ordered
+from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, Type, behind, ordered, rewritten
 from opbench.formula.mutations.constants import epsilon_place, noun
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs, swapping_in
-from opbench.formula.traced import Traced
+from opbench.formula.points import is_softmax
+from opbench.formula.traced import Traced, node_of
 
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -63,7 +65,7 @@ def missing_terms(sites: Sites) -> Iterator[Mutation]:
         for kept in (0, 1):
             dropped = node.args[1 - kept]
             # A constant factor that is missing is a wrong constant.
-            if not is_sum and any(number_in(each) is not None for each in node.args):
+            if not is_sum and any(number_in(each) is not None or each.size == 1 < node.size for each in node.args):
                 continue
             # A product that is missing is a loop that never ran.
             if is_sum and behind(dropped).kind is Kind.MATMUL:
@@ -99,6 +101,24 @@ def _slid(node: Node, by: int) -> Any:
 
 
 def masks(sites: Sites) -> Iterator[Mutation]:
+    """A shifted mask may leave a row with nothing, for which some kernels give NaN and some give zeros."""
+    for mutation in _shifted_masks(sites):
+        if any(map(is_softmax, sites.of(Kind.DIVIDE))):
+            yield replace(mutation, build=lambda number, build=mutation.build: _with_empty_rows_zeroed(build(number)))
+        yield mutation
+
+
+def _with_empty_rows_zeroed(graph: Graph) -> Graph:
+    def zeroed(old: Node, node: Node) -> Node:
+        weights: Any = Traced(node)
+        return (
+            node_of(np.where(np.isnan(weights), 0.0, weights)) if old.kind is Kind.DIVIDE and is_softmax(old) else node
+        )
+
+    return rewritten(graph, zeroed)
+
+
+def _shifted_masks(sites: Sites) -> Iterator[Mutation]:
     fault = Fault.MASK_SHIFTED
     tests = [node for node in sites.users if node.kind is Kind.COMPARE and node.detail in _ORDERINGS]
     tests = [node for node in tests if any(map(_is_range, ordered([node])))]

@@ -127,7 +127,8 @@ def approximations(sites: Sites) -> Iterator[Mutation]:
         description = f"{' and '.join(dict.fromkeys(map(instruction, group)))} good to {{}} bits"
         for direction in ("truncate", "nearest"):
             details: dict[str, Any] = {
-                "numbers": _BITS,
+                # An exp or a log rounded to 10 bits has more likely passed through float16.
+                "numbers": [bits for bits in _BITS if group[0] in found or (bits, direction) != (10, "nearest")],
                 "is_plantable": direction == "truncate" and (group[0] in found or group[0].kind is Kind.SQRT),
             }
             yield sites.mutation(

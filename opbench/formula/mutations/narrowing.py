@@ -17,6 +17,8 @@ from opbench.formula.mutations.sums import one_pass
 from opbench.formula.points import ROUNDING, is_held, is_softmax, squared, variance_of
 from opbench.formula.traced import Traced, node_of
 
+_REPLAYED_STEPS = 64
+
 
 def narrowed(fmt: Format, node: Node, number: Any = None, direction: str = "nearest") -> Any:
     return on_grid(Traced(node), fmt, direction)
@@ -84,6 +86,12 @@ def operands(sites: Sites) -> Iterator[Mutation]:
                 )
 
 
+def _by_log_sum(fmt: Format, softmax: Node, number: None) -> Any:
+    """As a backward pass makes the weights again from what the forward pass saved."""
+    difference = behind(behind(softmax.args[0]).args[0])
+    return np.exp(arg(difference) - on_grid(arg(difference, 1) + np.log(arg(softmax, 1)), fmt))
+
+
 def intermediates(sites: Sites) -> Iterator[Mutation]:
     fault, computed = Fault.NARROW_INTERMEDIATE, sites.of(*ROUNDING, *ADDS_UP, Kind.MAX)
     tables = [node for node in sites.of(Kind.CONSTANT) if node.shape]
@@ -108,6 +116,10 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
                 yield sites.mutation(
                     fault, f"{description} here", [user], swapping_in(node, narrow), is_plantable=False
                 )
+        for weights in filter(is_softmax, sites.of(Kind.DIVIDE)):
+            for group in runs(sites.users[weights]):
+                change = swapping_in(weights, partial(_by_log_sum, fmt))
+                yield sites.mutation(fault, f"a log-sum-exp rounded to {fmt.name}", group, change, is_plantable=False)
         loads = [node for node in sites.of(Kind.LOAD) if not is_held(node, fmt)]
         groups = [(f"{noun(node)} rounded", [node]) for node in loads + tables]
         groups += [
@@ -137,6 +149,18 @@ def accumulators(sites: Sites) -> Iterator[Mutation]:
             yield sites.mutation(
                 Fault.NARROW_ACCUMULATOR, f"{which} in {fmt.name}", group, kept, numbers=[step], **noise
             )
+        # Short sums, and products of few tiles, are quick to replay exactly.
+        for node in every:
+            steps = [
+                each
+                for each in ((16, 32, 64, 128, 8, 1) if node in products else (1,))
+                if 1 < node.length / each <= _REPLAYED_STEPS
+            ]
+            if steps:
+                description = f"{noun(node)} accumulated in {fmt.name}" + ", {} terms at a time," * (node in products)
+                yield sites.mutation(
+                    Fault.NARROW_ACCUMULATOR, description, [node], kept, numbers=steps, is_plantable=False
+                )
         # A loop over tiles carries a scan along its axis, and a sum across rows.
         carried = [
             node

@@ -168,6 +168,17 @@ def _unrescaled(weights: Node, tile: int) -> Any:
     return np.exp(scores - np.where(np.isinf(so_far), 0.0, so_far))
 
 
+def _split_apart(weights: Node, tile: int) -> Any:
+    """Each weight against the maximum of its own part of the row."""
+    difference = behind(weights.args[0])
+    peak = behind(difference.args[1])
+    scores = np.moveaxis(arg(difference), peak.axis, -1)
+    padded = np.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(0, -peak.length % tile)], constant_values=-np.inf)
+    peaks = padded.reshape(*scores.shape[:-1], padded.shape[-1] // tile, tile).max(axis=-1)
+    own = np.take(peaks, np.arange(peak.length) // tile, -1)
+    return np.moveaxis(np.exp(scores - np.where(np.isinf(own), 0.0, own)), -1, peak.axis)
+
+
 def missing_rescales(sites: Sites) -> Iterator[Mutation]:
     for weights in filter(scores_of, sites.of(Kind.FUNCTION)):
         length = behind(behind(weights.args[0]).args[1]).length
@@ -180,3 +191,10 @@ def missing_rescales(sites: Sites) -> Iterator[Mutation]:
                 yield sites.mutation(
                     Fault.RESCALE_MISSING, description, group, swapping_in(weights, _unrescaled), numbers=tiles
                 )
+        parts = dict.fromkeys(
+            [*(-(-length // count) for count in (2, 3, 4, 8, 16) if count <= length), *tiles[:1], *tiles[2:]]
+        )
+        description = "a softmax split every {} terms, whose parts are joined without rescaling"
+        yield sites.mutation(
+            Fault.RESCALE_MISSING, description, [weights], _split_apart, numbers=list(parts), is_plantable=False
+        )

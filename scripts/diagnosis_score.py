@@ -12,25 +12,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from opbench.arrays import blocks
 from opbench.arrays.formats import Array, widen
 from opbench.cases.case import Case
 from opbench.cases.inputs import make_problem
-from opbench.cases.select import Selection, load_suite
 from opbench.diagnose.causes import find_causes
 from opbench.formula.operator import Problem
 from opbench.judge.results import Cause
 from opbench.judge.rules import Tolerance
 from opbench.judge.verdicts import judge
 from opbench.sim import faults
-from tests.kernels import FAULTY, SOUND, UNLISTED
+from tests.kernels import FAULTY, SOUND, UNLISTED, own
 from tests.support import kernel_outputs
+from tests.trials import OPS, cases_of
 
-CASES = Path(__file__).parent.parent / "cases"
-KERNELS = {"faulty": FAULTY, "unlisted": UNLISTED, "sound": SOUND}
+KERNELS = {"faulty": FAULTY + own.FAULTY, "unlisted": UNLISTED + own.UNLISTED, "sound": SOUND + own.SOUND}
 GROUPS = (*KERNELS, "planted")
 TIGHT = Tolerance("fixed", 1e-9, 1e-9)
 
@@ -65,8 +63,7 @@ def _kernels(group: str, case: Case) -> Iterator[tuple[str, str, Any]]:
         )
         return
     for kernel in KERNELS[group]:
-        fits = kernel.max_axis is None or max(case.shape) <= kernel.max_axis
-        if kernel.op == case.op.name and case.dtype.name in kernel.dtypes and fits:
+        if kernel.fits(case):
             due = {"faulty": kernel.fault, "unlisted": "", "sound": "tolerance-too-tight"}[group]
             yield kernel.name, due or "", partial(kernel_outputs, kernel.function)
 
@@ -88,7 +85,7 @@ def failing_runs(
     groups: tuple[str, ...] = GROUPS, share: float = 1.0, match: str = "", tight: bool = False, required: bool = False
 ) -> Iterator[Run]:
     """A seeded `share` of the runs. Sound kernels, and all if `tight`, are judged at rtol = atol = 1e-9."""
-    for case in load_suite(Selection([CASES], tags=["core"])).cases:
+    for case in (case for op in OPS for case in cases_of(op)):
         problem = None
         for group in groups:
             kept = [name for name in case.tolerances if not required or name in case.required]

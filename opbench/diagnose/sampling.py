@@ -8,9 +8,9 @@ import numpy as np
 
 from opbench.arrays.formats import Array, widen
 from opbench.diagnose.excerpt import Excerpt
-from opbench.formula.axes import Plan, cut_of, independent_axes, take
+from opbench.formula.axes import Plan, cut_of, free_axes, has_product, take
 from opbench.formula.evaluation import Evaluation
-from opbench.formula.graph import Graph, Kind, Node, ordered
+from opbench.formula.graph import Graph, Node
 from opbench.formula.operator import Problem
 from opbench.formula.trace import graph_of
 from opbench.formula.values import Values
@@ -93,6 +93,19 @@ def _places(node: Node, cut: tuple[int | None, ...], excerpt: Excerpt) -> Array:
     return np.asarray(np.ravel_multi_index(np.ix_(*indices), node.shape))
 
 
+def _line_axes(node: Node) -> tuple[list[int], bool]:
+    """The axes along which an output has independent lines, and whether the last of them runs along a line instead."""
+    is_free, last = free_axes(node), len(node.shape) - 1
+    axes = [axis for axis, free in is_free.items() if free]
+    # A gradient that sums over rows has its lines across them, although those share the rows' statistics.
+    if has_product(node):
+        shared = [axis for axis in is_free if axis == last - 1]
+    else:
+        shared = list(is_free)[-1:] if not axes and 2 * node.size <= node.largest else []
+    stands_alone = len(axes) == sum(size > 1 for size in node.shape) and 2 * node.size >= node.largest
+    return sorted({*axes, *shared}), last in axes and (stands_alone or has_product(node))
+
+
 def excerpts(problem: Problem, actual: Mapping[str, Array], outputs: Sequence[OutputResult]) -> Iterator[Excerpt]:
     """One for each group of outputs that share their lines and include a failing one, the largest first."""
     whole = graph_of(problem)
@@ -100,24 +113,14 @@ def excerpts(problem: Problem, actual: Mapping[str, Array], outputs: Sequence[Ou
     failed = {output.name for output in outputs if not output.passed}
     while waiting:
         first = whole[waiting[0]]
-        axes = dict(sorted(independent_axes(first).items()))
-        # Where every element stands alone, the last axis still runs along a line.
-        stands_alone = len(axes) == sum(size > 1 for size in first.shape) and 2 * first.size >= first.largest
-        has_strip = axes.get(len(first.shape) - 1, False) and (stands_alone or _has_product(first))
-        plan = Plan([(first, cut_of(first, list(axes)))], in_one_block=True)
-        cuts = {name: plan.cut_like(whole[name]) for name in waiting[1:]}
-        is_alike = {
-            name: cut is not None and (bool(axes) or not independent_axes(whole[name])) for name, cut in cuts.items()
-        }
+        axes, has_strip = _line_axes(first)
+        plan = Plan([(first, cut_of(first, axes))], in_one_block=True)
+        cuts = {name: plan.cut_like(whole[name]) for name in waiting[1:] if axes or not _line_axes(whole[name])[0]}
         targets = {waiting[0]: plan.targets[0]} | {
-            name: (whole[name], cut) for name, cut in cuts.items() if cut is not None and is_alike[name]
+            name: (whole[name], cut) for name, cut in cuts.items() if cut is not None
         }
         waiting = [name for name in waiting if name not in targets]
         graph = {name: whole[name] for name in actual if name in targets}
         plan = Plan([targets[name] for name in graph], in_one_block=True)
         if failed & graph.keys() and (excerpt := _excerpt(problem, graph, plan, has_strip, actual, outputs)):
             yield excerpt
-
-
-def _has_product(node: Node) -> bool:
-    return any(each.kind is Kind.MATMUL for each in ordered([node]))

@@ -5,7 +5,7 @@ plan of its own. So every sum sees all its terms at once, and no result depends 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, product
 from operator import mul
@@ -186,23 +186,31 @@ def _divisible_axes(node: Node) -> list[int]:
     return [axis for axis, size in enumerate(node.shape) if size > 1 and _is_divisible(node, cut_of(node, [axis]))]
 
 
+def has_product(node: Node) -> bool:
+    return any(each.kind is Kind.MATMUL for each in ordered([node]))
+
+
 def _block_size(node: Node) -> int:
-    has_product = any(each.kind is Kind.MATMUL for each in ordered([node]))
-    return blocks.BLOCK_ELEMENTS * (_PRODUCT_BLOCKS if has_product else 1)
+    return blocks.BLOCK_ELEMENTS * (_PRODUCT_BLOCKS if has_product(node) else 1)
 
 
-def independent_axes(node: Node, enough: int = 0) -> Mapping[int, bool]:
-    """The axes that are worth cutting, until no value exceeds `enough` elements, and whether each is free."""
-    is_free = {axis: Plan([(node, cut_of(node, [axis]))]).is_free for axis in _divisible_axes(node)}
-    chosen: dict[int, bool] = {}
+def free_axes(node: Node) -> dict[int, bool]:
+    """The axes that can be cut, and for each whether its parts share no reduction."""
+    return {axis: Plan([(node, cut_of(node, [axis]))]).is_free for axis in _divisible_axes(node)}
+
+
+def _worth_cutting(node: Node) -> list[int]:
+    """The axes to loop over until no value is larger than a block, the free ones first."""
+    is_free, enough = free_axes(node), _block_size(node)
+    chosen: list[int] = []
     peak = node.largest
     for axis in sorted(is_free, key=lambda axis: not is_free[axis]):
         if peak <= enough:
             break
         # What is reduced across the axis has values at least as long as it.
         after = max(Plan([(node, cut_of(node, [*chosen, axis]))]).peak, 0 if is_free[axis] else node.shape[axis])
-        if 2 * after <= peak or (is_free[axis] and not enough):
-            chosen[axis], peak = is_free[axis], after
+        if 2 * after <= peak:
+            chosen, peak = [*chosen, axis], after
     return chosen
 
 
@@ -214,9 +222,9 @@ def plans(nodes: Sequence[Node]) -> Iterator[Plan]:
         if first.largest <= blocks.BLOCK_ELEMENTS:
             yield Plan([(node, cut_of(node, [])) for node in (first, *waiting)])
             return
-        plan = Plan([(first, cut_of(first, list(independent_axes(first, _block_size(first)))))])
+        plan = Plan([(first, cut_of(first, _worth_cutting(first)))])
         for node in list(waiting):
-            cut = plan.cut_like(node) if plan.lengths or not independent_axes(node, _block_size(node)) else None
+            cut = plan.cut_like(node) if plan.lengths or not _worth_cutting(node) else None
             if cut is not None and (joint := Plan([*plan.targets, (node, cut)])).peak <= 2 * plan.peak + 1024:
                 plan = joint
                 waiting.remove(node)

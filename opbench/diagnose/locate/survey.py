@@ -11,7 +11,7 @@ import numpy as np
 
 from opbench.arrays.formats import Array, ulp, widen
 from opbench.diagnose.locate.inputs import aligned_inputs
-from opbench.formula.axes import independent_axes
+from opbench.formula.axes import free_axes
 from opbench.formula.operator import Problem
 from opbench.formula.reference import Piece
 from opbench.formula.trace import graph_of
@@ -68,7 +68,7 @@ class Survey:
         # Over the mismatches, each input's largest -value, value, -magnitude and magnitude.
         self.extremes = {label: np.full(4, -np.inf) for label in self.inputs}
 
-        is_free = independent_axes(graph_of(problem)[name])
+        is_free = free_axes(graph_of(problem)[name])
         worked_on = [axis for axis, size in enumerate(view) if size > 1 and not is_free.get(axis)]
         self.line_axis = worked_on[-1] if worked_on and view == shape else len(shape) - 1
         length, stride = shape[self.line_axis], math.prod(shape[self.line_axis + 1 :])

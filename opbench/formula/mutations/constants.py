@@ -125,6 +125,14 @@ def numbers(sites: Sites) -> Iterator[Mutation]:
             place = next((each.place for each in constants if each.detail == asked), None)
             build = partial(_with_attribute, sites, name)
             yield Mutation(fault, f"{name} = {{}}, not {asked:.4g},", build, place, **_fitted(asked))
+    for value in dict.fromkeys(float(node.detail) for node in constants):
+        if (
+            len(same := [node for node in constants if node.detail == value]) > 1
+            and value not in (0, 1)
+            and np.isfinite(value)
+        ):
+            description = f"{{}} in place of every {value:.4g}"
+            yield sites.mutation(fault, description, same, lambda node, number: number, **_fitted(value))
     for node in constants:
         if (value := float(node.detail)) and np.isfinite(value):
             is_factor = any(user.kind in (Kind.MULTIPLY, Kind.DIVIDE) for user in sites.users[node])

@@ -130,12 +130,16 @@ class Plan:
         if (loops and not _is_divisible(node, cut)) or (
             is_shared and _reduces(node) and (node, cut) not in self.targets
         ):
-            self.is_free &= node.type is Type.STORED
+            self.is_free &= not self._is_costly(node)
             return True
         if self.lengths and not loops and 1 < node.size <= self._tensor_size:
-            self.is_free &= not any(map(_reduces, ordered([node])))
+            self.is_free &= not any(_reduces(each) and self._is_costly(each) for each in ordered([node]))
             return True
         return False
+
+    def _is_costly(self, node: Node) -> bool:
+        """Unlike a view of an input, or a count of labels beside the logits."""
+        return 2 * node.largest > self.targets[0][0].size
 
     def _unit_size(self, part: Part) -> int:
         return math.prod(size for size, loop in zip(part[0].shape, part[1], strict=True) if loop is None)

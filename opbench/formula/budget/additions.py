@@ -18,7 +18,7 @@ _CHECKPOINTS = 32
 _SCALES = (1.0, 1.1892071, 1.4142135, 1.6817928)
 # A factor just under 1 puts terms of few bits just under a coarse grid, and every add then errs the same way.
 # These are its distances from 1, in units of what one add can lose of an average term.
-_NEAR_ONE = (0.2, 0.5)
+_NEAR_ONE = (0.003, 0.04, 0.2, 0.5)
 # Terms that are tried at a time, so that a long row takes no more memory than a short one.
 _CHUNK = 1 << 16
 

@@ -134,7 +134,7 @@ def test_the_simulator_keeps_every_precision_that_a_case_can_promise(cli, write,
     entries = [
         each
         for number, precision in enumerate(precisions)
-        for each in entry(op, (9, 6), (40, 130), name=f"p{number}", precision=yaml.safe_load(precision))
+        for each in entry(op, (9, 6), (12, 130), name=f"p{number}", precision=yaml.safe_load(precision))
     ]
     path = write("c.yaml", json.dumps({"dtype": DTYPES, "cases": entries}))
     cases = cli("run", path, "--json", "-").json["cases"]

@@ -17,11 +17,11 @@ GRID_LIMIT = 65_535
 
 
 def _reading(kernel, misread):
-    """The first input, or attention's v, is read at the offset and strides that `misread` gives, in elements."""
+    """Attention's v, matmul's b, or else the first input is read at the offset and strides that `misread` gives."""
 
     @wraps(kernel)
     def edited(**arguments):
-        name = "v" if "v" in arguments else next(iter(arguments))
+        name = next(each for each in ("v", "b", *arguments) if each in arguments)
         tensor = arguments[name]
         memory = tensor.base.view(tensor.dtype)
         offset = (tensor.ctypes.data - memory.ctypes.data) // tensor.itemsize

@@ -32,7 +32,9 @@ class Kernel:
 
     def fits(self, case):
         is_short = max(case.shape, default=0) <= (self.max_axis or math.inf)
-        return self.op == case.op.name and case.dtype.name in self.dtypes and is_short
+        # A mistake has nothing to spoil in an empty tensor.
+        has_work = self.fault is None or all(case.shape)
+        return self.op == case.op.name and case.dtype.name in self.dtypes and is_short and has_work
 
 
 def sound(make, name, dtypes=ALL, **form):

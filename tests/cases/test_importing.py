@@ -188,6 +188,14 @@ def test_the_vendors_attributes_and_defaults(convert, sample, identifier):
     assert [case.id for case in convert(sample)[0]] == [identifier]
 
 
+def test_a_gradient_from_the_variance_says_what_it_approximates(convert):
+    whole, row, gamma = (2, 3, 4), (2, 1, 1), (3, 4)
+    (case,), text = convert(kernel("layer_norm_grad", [whole, whole, row, row, gamma], [whole, gamma, gamma]))
+    assert (case.id, list(case.tolerances)) == ("layernorm_grad/k-float32-2x12-epsilon=1e-12", ["pd_x"])
+    assert case.inputs["mean"].is_derived and case.inputs["variance"].is_derived
+    assert all(words in text for words in ("computed from x", "2 axes are joined", "no such output: pd_beta, pd_gamma"))
+
+
 def test_the_table_names_real_operators_and_their_required_inputs():
     for counterpart in COUNTERPARTS.values():
         required = {each.name for each in builtin(counterpart.op).inputs if not each.optional}
@@ -228,14 +236,15 @@ def test_batches_broadcast_and_an_addend_in_place_may_be_overwritten(convert):
         (SCAN | {"input_data_ranges": "((-inf, float('inf')),)"}, "the range -inf to inf"),
         (SCAN | {"output_shapes": "((90, 6),)"}, "y has the shape [90, 6]"),
         (SCAN | {"manual_input_binaries": "('x.bin',)"}, "names files"),
+        (VIEW | {"input_data_range": "((0, 1),)"}, "did you mean 'input_data_ranges'"),
         (VIEW | {"tensor_view_strides": "((3, 1), (1, 2))"}, "the output y is a view"),
         (kernel("softmax_v2", [(2, 3)], [], {"axes": [0, 1]}), "several axes"),
         (kernel("layer_norm_v3", [(2, 3), (3,), (3,)], []), "gamma has the shape [3]"),
         (kernel("cross_entropy_loss", [(2, 3), (2,), (3,)], []), "class weights"),
         (kernel("dynamic_quant", [(2, 3), (3,)], []), "no input like smooth_scales"),
         (kernel("dynamic_quant_v2", [(2, 3)], []), "is_symmetrical is False"),
-        (kernel("mat_mul_v3", [(2, 3), (4, 5)], []), "b"),
-        (kernel("mat_mul_v3", [(2, 3), (3, 5), (2, 2, 5)], []), "c"),
+        (kernel("mat_mul_v3", [(2, 3), (4, 5)], []), "inputs.b.shape [4, 5]"),
+        (kernel("mat_mul_v3", [(2, 3), (3, 5), (2, 2, 5)], []), "inputs.c.shape [2, 2, 5]"),
         (atk("Cumsum", tensor([4], dtype="fp32"), attr("dim", 0), attr("dtype", 3)), "narrowed from float32 to int32"),
         (atk("Addmm", tensor([1, 1], "nan"), tensor([1, 1]), tensor([1, 1]), attr("beta", 0)), "meets Inf or NaN"),
         (atk("Softmax", tensor([4], [2, 1])), "low <= high"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -77,7 +78,7 @@ def _entry(record: Record, ids: Counter[str]) -> Entry:
     roles = counterpart.inputs.split()
     if overwritten := [name for place, name in enumerate(roles) if place in call.overwritten and name in draft.inputs]:
         keys["may_overwrite"] = overwritten
-    name = re.sub(r"[^\w.+=-]+", "_", record.name).lstrip(".+=-") or "case"
+    name = re.sub(r"[^\w.+=-]+", "_", unicodedata.normalize("NFC", record.name)).lstrip(".+=-") or "case"
     if len(data := name.encode()) > _LONGEST_NAME:
         # Long names differ at their ends.
         name = (data[: _LONGEST_NAME - 42] + b".." + data[-40:]).decode(errors="ignore")

@@ -34,6 +34,7 @@ _TABLE = {
         "layernorm_backward", "dy x mean inv_std gamma beta", _GRADIENTS, _NORM_GRADIENT
     ),
     "layer_norm_grad_v3": Counterpart("layernorm_backward", "dy x inv_std mean gamma", _GRADIENTS, _NORM_GRADIENT),
+    "layer_norm_grad": Counterpart("layernorm_grad", "dy x variance mean gamma", _GRADIENTS, (rules.from_variance,)),
     "aclnnRmsNorm rms_norm": Counterpart("rmsnorm", "x gamma", "y inv_rms", _NORM),
     "aclnnSoftmax softmax_v2": Counterpart("softmax", "x", "y", (rules.along_axis,)),
     "aclnnCumsum aclnnCumsumV2": Counterpart("cumsum", "x", "y", (rules.scan,)),

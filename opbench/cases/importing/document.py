@@ -88,7 +88,8 @@ def _block(keys: Keys) -> Iterator[str]:
 
 def _flow(value: Any) -> str:
     # In a list, because a lone scalar would be followed by an end marker.
-    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf).strip()[1:-1]
+    text: str = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf)
+    return text.strip()[1:-1]
 
 
 def _comment(text: str) -> str:

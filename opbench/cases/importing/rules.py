@@ -1,7 +1,9 @@
 """How the vendor's attributes become opbench's. Each rule changes a draft, or raises LeftOut."""
 
+import math
+from dataclasses import replace
 
-from opbench.arrays.formats import Shape
+from opbench.arrays.formats import FLOAT32, Shape
 from opbench.cases.importing.call import Given, LeftOut, dtype_named, flag, listed, number, shown, sizes, whole
 from opbench.cases.importing.draft import Draft
 
@@ -92,6 +94,26 @@ def masked_gradients(draft: Draft) -> None:
     for name, is_wanted in zip(("pd_x", "pd_gamma", "pd_beta"), mask, strict=True):
         if not flag(is_wanted, "output_mask"):
             draft.outputs[name] = None
+
+
+def _joined(tensor: Given, count: int) -> Given:
+    return replace(tensor, shape=(*tensor.shape[:-count], math.prod(tensor.shape[-count:])))
+
+
+def from_variance(draft: Draft) -> None:
+    """The vendor's gradient and opbench's agree where the statistics are those of x, and only there."""
+    normalized(draft)
+    if (count := draft.keys.pop("normalized_axes")) > 1:
+        draft.inputs |= {name: _joined(draft.tensor(name), count) for name in ("dy", "x", "gamma")}
+        if result := draft.outputs.get("pd_x"):
+            draft.outputs["pd_x"] = _joined(result, count)
+        draft.notes.append(f"the last {count} axes are joined into one")
+    for name in ("variance", "mean"):
+        draft.inputs[name] = replace(draft.tensor(name), source=dict)
+    draft.notes.append("variance and mean are computed from x, in place of random ones")
+    draft.outputs["res_for_gamma"] = None
+    # The kernel has these built in.
+    draft.keys.setdefault("epsilon", 1e-12 if draft.tensor("x").dtype == FLOAT32 else 1e-5)
 
 
 def labelled(draft: Draft) -> None:

@@ -26,7 +26,7 @@ from opbench.cases.importing.call import (
     shown,
     sizes,
 )
-from opbench.errors import OpbenchError
+from opbench.errors import OpbenchError, nearest
 
 # A row's cells that are not empty, by column. Reading one removes it, so that none goes unread.
 Row = dict[str, str]
@@ -37,6 +37,10 @@ _NO_MEANING = re.compile(
     "testcase_name|op_name|api_name|network_name|remark|priority|dump_file_prefix|scalar_dtypes|scalar_data_ranges"
     "|tensor_storage_shapes|output_shape_unknown_indexes|(in|out)put_ori_(shapes|formats)"
 )
+# A row without one of these still converts, so a slip in its name would change the case.
+_OPTIONAL_COLUMNS = (
+    "attributes", "input_data_ranges", "is_enabled", "tensor_view_strides", "tensor_view_offsets", "output_shapes",
+)  # fmt: skip
 _WORDS = {"none": None, "true": True, "false": False, "nan": float("nan"), "inf": float("inf")}
 _DEFAULT_RANGE = (-2, 2)
 
@@ -178,5 +182,7 @@ def _call(row: Row, surplus: list[str]) -> Call:
             continue
         if column.startswith("manual_"):
             raise LeftOut(f"{column} names files; give them to the case by hand, under inputs")
+        if (meant := nearest(column, _OPTIONAL_COLUMNS)) not in (None, column):
+            raise LeftOut(f"the column {shown(column)} is unknown; did you mean '{meant}'?")
         call.notes.append(f"{column} {cell} is not applied")
     return call

@@ -57,6 +57,21 @@ cases:
     inputs: {do: {mean: 2}}
     tags: [core]
 
+  # dk and dv are sums over the many heads of one group.
+  - name: multi-query
+    shape: [1, 71, 8, 16]
+    sizes: {G: 1, T: 19}
+    inputs: {do: {mean: 2}, q: {std: 0.3}}
+    tags: [core]
+
+  # do @ v and sum(do * o) nearly cancel, so weights that do not quite add up to 1 show.
+  - name: cancelling
+    shape: [1, 1, 130, 128]
+    sizes: {T: 40}
+    dtype: bfloat16
+    inputs: {do: {mean: 2}, q: {mean: 1, std: 0.2}, k: {std: 0.3}, v: {mean: 4}}
+    tags: [core]
+
   # The maximum grows in every tile, so an online softmax must rescale each time.
   - name: rising
     shape: [1, 1, 9, 16]

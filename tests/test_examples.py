@@ -65,6 +65,9 @@ def test_opbench_fails_the_subtle_bug_and_passes_its_fix(cli, write):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-def test_the_triton_kernel_under_the_interpreter(cli, monkeypatch):
+@pytest.mark.parametrize("op", ["layernorm", "matmul", "attention"])
+def test_the_triton_kernels_under_the_interpreter(cli, monkeypatch, op):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert run_core(cli, "layernorm", EXAMPLES / "triton_layernorm.py", "--arrays", "torch", "-k", "-float").code == 0
+    chosen = ("-k", "ragged-float", "-k", "sliced-float", "-k", "unequal-float", "-k", "empty-float")
+    outcome = run_core(cli, op, EXAMPLES / f"triton_{op}.py", "--arrays", "torch", *chosen)
+    assert outcome.code == 0 and outcome.json["summary"]["pass"] == len(outcome.json["cases"])

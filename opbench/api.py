@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from opbench.errors import OpbenchError
 from opbench.formula.declare import load_operators, operator, operator_of
+from opbench.formula.loading import MARK
 from opbench.formula.marks import erf, rounded
 from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Culprit, Report, Status
 
@@ -92,13 +93,17 @@ def check(
     from opbench.cases.load import cases_from
     from opbench.cases.nodes import ErrorLog
     from opbench.cases.select import refuse_oversized
+    from opbench.ops import builtin_names
     from opbench.runner.case import RunOptions
     from opbench.runner.local import run_locally
 
     _check_positive(seeds=seeds, repeat=repeat)
     spec = _backend_spec(kernel, arrays, device)
     user_ops = load_operators(backends.operator_files(spec))
-    if not isinstance(op, str):
+    if isinstance(op, str) and op not in builtin_names():
+        # NAME_backward has no function of its own in the kernel's module.
+        user_ops = getattr(kernel, "__globals__", {}).get(MARK, {}) | user_ops
+    elif not isinstance(op, str):
         if (own := operator_of(op)) is None:
             raise OpbenchError(f"op must be an operator's name or a formula decorated with opbench.operator: {op!r}")
         op, user_ops = own.name, {own.name: own}
@@ -147,7 +152,7 @@ def assert_close(
     from opbench.runner.close.trees import Call
 
     stated = {"precision": precision, "tolerance": tolerance, "rtol": rtol, "atol": atol}
-    call = Call(reference, tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
+    call = Call(reference, tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}), rtol is None)
     try:
         result = judged(actual, call, grad, {key: value for key, value in stated.items() if value is not None})
     except Mismatch as error:

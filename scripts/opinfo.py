@@ -7,6 +7,7 @@ import argparse
 import warnings
 from collections import Counter
 from enum import StrEnum
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -121,6 +122,9 @@ def main():
     parser.add_argument("--details", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if not options.details:
+        # Explaining a failure takes far longer than finding it.
+        mock.patch("opbench.diagnose.failure.diagnosed", lambda result, *case: result).start()
     # An operator with variants counts once, by its worst.
     worst = {False: {}, True: {}}
     for info in (each for each in op_db if not options.names or each.name in options.names):

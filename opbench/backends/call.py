@@ -57,6 +57,8 @@ class Call:
     unsaid: frozenset[str]
     outputs: dict[str, Output]
     saturates: bool
+    # Gradients of inputs that have none. A kernel may leave them out, or return None in their place.
+    void: frozenset[str] = frozenset()
 
     @staticmethod
     def of(case: Case, problem: Problem) -> "Call":
@@ -78,6 +80,11 @@ class Call:
                 for t in op.outputs
             },
             case.precision.saturates,
+            frozenset(
+                t.name
+                for t in op.outputs
+                if t.gradient_of and (t.gradient_of not in inputs or case.slots[t.gradient_of].format.is_integer)
+            ),
         )
 
 
@@ -124,9 +131,10 @@ class Caller:
         if returned is None and not handed:
             names = ", ".join(call.outputs)
             raise CaseError(f"the kernel returned None; it must return its outputs ({names}), or take them by name")
-        values = by_name(returned, list(call.outputs))
+        is_full = isinstance(returned, Mapping | tuple | list) and len(returned) == len(call.outputs)
+        values = by_name(returned, [name for name in call.outputs if is_full or name not in call.void])
         outputs, warnings = self._collected(
-            call, values | {name: handed[name] for name in handed if values[name] is None}
+            call, values | {name: handed[name] for name in handed if values.get(name) is None}
         )
         return Execution(
             outputs,

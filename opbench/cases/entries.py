@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from opbench import ops
+from opbench.arrays.formats import TENSOR_FORMATS
 from opbench.cases import fields
 from opbench.cases.case import Origin
 from opbench.cases.kinds import Listed, bare, choice
@@ -132,10 +133,14 @@ class Entry:
         shared = self._tolerance((), Tolerance())
         for tensor in self.op.outputs:
             path = ("outputs", tensor.name)
-            if self.get(*path, default=True):
+            if self.get(*path, default=True) and (not tensor.gradient_of or self._has_gradient(tensor.gradient_of)):
                 self.tolerances[tensor.name] = self._tolerance(path, shared) if path in self.layer else shared
         if all(tensor.optional for tensor in self.op.outputs if tensor.name in self.tolerances):
             self.report(("outputs", self.op.outputs[0].name), "outputs: at least one required output must stay on")
+
+    def _has_gradient(self, name: str) -> bool:
+        dtype = self.get("inputs", name, "dtype")
+        return any(each.name == name for each in self.inputs) and (dtype is None or TENSOR_FORMATS[dtype].is_float)
 
     def _resolve_attributes(self) -> None:
         given: dict[str, tuple[Any, ...]] = {}

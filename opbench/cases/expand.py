@@ -92,6 +92,10 @@ def _slots(entry: Entry, shapes: Shapes, dtype: Format, attributes: Attributes) 
     for role, tensors in (("inputs", entry.inputs), ("outputs", entry.op.outputs)):
         for tensor in tensors:
             given = entry.under(role, tensor.name)
+            if tensor.gradient_of:
+                like = slots.get(tensor.gradient_of, _slot((), dtype.name))
+                slots[tensor.name] = _slot(like.shape, given.get("dtype") or like.format.name)
+                continue
             shape = given["shape"] if "shape" in given else shapes[tensor.name]
             slots[tensor.name] = _slot(shape, given.get("dtype") or tensor.dtype or dtype.name)
             chosen += [tensor.name] * (shape != shapes.get(tensor.name))
@@ -195,7 +199,8 @@ def _cases(entry: Entry, name: str, chosen: Mapping[tuple[str, ...], Any]) -> It
         "params": entry.under("params"),
         "listed": tuple(chosen),
         "tolerances": entry.tolerances,
-        "required": frozenset(t.name for t in op.outputs if outputs.get(t.name, not t.optional)),
+        "required": frozenset(t.name for t in op.outputs if outputs.get(t.name, not t.optional))
+        & set(entry.tolerances),
         "stated_precision": promised,
         "may_overwrite": entry.get("may_overwrite", default=()),
         "tags": entry.get("tags", default=()),

@@ -11,7 +11,7 @@ import numpy as np
 
 from opbench.arrays.files import MAX_RANK
 from opbench.arrays.formats import LIBRARY_PREFIX, SPELLINGS, TENSOR_FORMATS, Array, Shape
-from opbench.cases.nodes import MAX_PROBLEMS, Node
+from opbench.cases.nodes import MAX_PROBLEMS, Node, TensorNode
 from opbench.errors import shorten, suggest
 
 _NUMBER = r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d+)?"
@@ -241,6 +241,8 @@ def _strides(node: Node) -> Shape:
 
 def _values(node: Node) -> Array:
     """float64, or Python numbers if one of them is an integer that float64 might not hold."""
+    if isinstance(node, TensorNode):
+        return np.atleast_1d(node.array.astype(np.int64) if node.array.dtype == bool else node.array)
     types = set()
 
     def nested(each: Node) -> Any:

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from opbench.arrays.formats import TENSOR_FORMATS, exact, from_numpy
+from opbench.arrays.torch import from_torch, is_torch
 from opbench.cases import limits
 from opbench.cases.limits import MAX_BYTES, MAX_DEPTH
 from opbench.errors import OpbenchError, shorten
@@ -61,6 +63,13 @@ class Node:
         if isinstance(self.value, str):
             return shorten(self.value)
         return "nothing" if self.value is None else "a list" if isinstance(self.value, list) else "a mapping"
+
+
+@dataclass(slots=True)
+class TensorNode(Node):
+    """The `values` of an input, given from Python as a tensor, which stays one."""
+
+    array: Any = None
 
 
 class ErrorLog:
@@ -261,8 +270,14 @@ class _Builder:
         return Node({**merged, **entries} if merged else entries, line)
 
 
-def from_python(value: Any, depth: int = 1) -> Node:
+def _is_stored(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in TENSOR_FORMATS
+
+
+def from_python(value: Any, depth: int = 1, key: object = None) -> Node:
     """The tree that the same data would give if it were written as YAML."""
+    if key == "values" and depth > 2 and (is_torch(value) or _is_stored(value)):
+        return TensorNode("a tensor", 0, exact(from_torch(value) if is_torch(value) else from_numpy(value)))
     if isinstance(value, type):
         return Node(value.__name__)
     if hasattr(value, "tolist"):
@@ -274,6 +289,6 @@ def from_python(value: Any, depth: int = 1) -> Node:
     if depth > MAX_DEPTH:
         raise OpbenchError(f"the case is {_TOO_DEEP}")
     if isinstance(value, Mapping):
-        return Node({str(key): (0, from_python(each, depth + 1)) for key, each in value.items()})
+        return Node({str(key): (0, from_python(each, depth + 1, key)) for key, each in value.items()})
     items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
     return Node([from_python(each, depth + 1) for each in items])

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from opbench.errors import OpbenchError
 from opbench.formula.loading import MARK, import_file, load_operators, operator_of
 from opbench.formula.operator import Attribute, Operator, Tensor, axis_parts
+from opbench.formula.torch_operators import backward_of, in_torch
 
 __all__ = ["declare", "import_file", "load_operators", "operator", "operator_of"]
 
@@ -22,14 +23,44 @@ _RESERVED = (
 
 
 def operator(
-    *, inputs: Mapping[str, str], outputs: Mapping[str, str], rowwise: bool = False
+    *,
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+    rowwise: bool = False,
+    arrays: Literal["numpy", "torch"] = "numpy",
+    backward: bool = False,
 ) -> Callable[[Formula], Formula]:
     """Make a formula an operator, named after the function, which stays callable.
 
     `inputs` and `outputs` map names to axis patterns such as "... n" or "... 2*n". An input whose default is None is
     optional. Keyword-only parameters are the attributes. With `rowwise`, the formula sees the "..." axes as one.
+    With `backward`, a PyTorch formula also gives the operator NAME_backward, whose formula is `NAME.backward`.
     """
-    return declare(inputs=inputs, outputs=outputs, rowwise=rowwise)
+    if arrays not in ("numpy", "torch"):
+        raise OpbenchError(f"arrays must be 'numpy' or 'torch', found {arrays!r}")
+    if backward and arrays != "torch":
+        raise OpbenchError('backward=True needs arrays="torch", as autograd gives the gradients')
+    if arrays == "numpy":
+        return declare(inputs=inputs, outputs=outputs, rowwise=rowwise)
+
+    def decorate(formula: Formula) -> Formula:
+        op = _describe(formula, _named(inputs), _named(outputs), (), {"rowwise": rowwise})
+        _register(in_torch(op), formula, formula.__globals__)
+        if backward:
+            if taken := [each.name for each in op.tensors if each.name in {f"d{own.name}" for own in op.tensors}]:
+                raise OpbenchError(f"operator {op.name}: {taken[0]} would name a gradient too; rename it")
+            gradient = backward_of(op)
+            _register(in_torch(gradient), gradient.formula, formula.__globals__)
+            vars(formula)["backward"] = gradient.formula
+        return formula
+
+    return decorate
+
+
+def _register(op: Operator, formula: Callable[..., Any], module: dict[str, Any]) -> None:
+    setattr(formula, MARK, op)
+    # Kept in the module too, since a kernel of the same name may follow and take the name over.
+    module.setdefault(MARK, {})[op.name] = op
 
 
 def declare(
@@ -42,10 +73,7 @@ def declare(
     """`operator`, with room for what patterns and defaults cannot say. `fields` are those of `Operator`."""
 
     def decorate(formula: Formula) -> Formula:
-        described = _describe(formula, _named(inputs), _named(outputs), attributes, fields)
-        setattr(formula, MARK, described)
-        # Kept in the module too, since a kernel of the same name may follow and take the name over.
-        formula.__globals__.setdefault(MARK, {})[described.name] = described
+        _register(_describe(formula, _named(inputs), _named(outputs), attributes, fields), formula, formula.__globals__)
         return formula
 
     return decorate

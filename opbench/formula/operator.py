@@ -37,6 +37,8 @@ class Tensor:
     often_wider: bool = False
     # Unless the case gives it, this input is computed from x and the attributes.
     derive: Callable[..., Any] | None = None
+    # The input whose shape and dtype this output has. It exists only if that input is present and a float.
+    gradient_of: str = ""
 
 
 @dataclass(frozen=True)

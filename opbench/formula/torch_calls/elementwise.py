@@ -8,7 +8,7 @@ import numpy as np
 
 from opbench.formula.composites.activations import gelu, gelu_slope
 from opbench.formula.functions import FUNCTIONS
-from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, traced
+from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, stored_like, traced
 from opbench.formula.traced import call
 
 _SAME_NAMES = "sqrt reciprocal hypot logaddexp fmod remainder floor_divide erfc"
@@ -33,20 +33,31 @@ def sigmoid(x: Any) -> Any:
 
 @lowers("div")
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    a = traced(a)
-    if rounding_mode == "trunc":
-        is_whole = a.dtype.kind != "f" and traced(b).dtype.kind != "f"
-        return (a - np.fmod(a, b)) // b if is_whole else np.trunc(a / b)
-    return a // b if rounding_mode else a / b
+    if rounding_mode is None:
+        return traced(a) / b
+    if "f" in (traced(a).dtype.kind, traced(b).dtype.kind):
+        return (np.trunc if rounding_mode == "trunc" else np.floor)(stored_like(a, traced(a) / b))
+    return (traced(a) - np.fmod(a, b) if rounding_mode == "trunc" else traced(a)) // b
 
 
 @lowers("pow")
 def power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5):
-        return 1 / power(base, -exponent)
+        return 1 / stored_like(base, power(base, -exponent))
     if isinstance(exponent, int | float) and exponent in (0, 1, 3):
-        return base * base * base if exponent == 3 else base if exponent else 1
+        return stored_like(base, base * base) * base if exponent == 3 else base if exponent else 1
     return traced(base) ** exponent
+
+
+def _term(like: Any, value: Any, alpha: float) -> Any:
+    """PyTorch's CPU kernel adds a number after rounding it to the tensor's dtype."""
+    is_kept = alpha == 1 and not isinstance(value, int | float)
+    return value if is_kept else stored_like(like, scaled(traced(value), alpha, like))
+
+
+def _plus_outer(start: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
+    outer = stored_like(a, _term(a, a, alpha)[:, None] * b)
+    return outer + _term(a, start, beta) if beta else outer
 
 
 def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
@@ -60,11 +71,13 @@ def _silu_backward(dy: Any, x: Any) -> Any:
 
 computing(
     {
-        "add": lambda a, b, alpha=1: traced(a) + scaled(b, alpha),
-        "sub": lambda a, b, alpha=1: traced(a) - scaled(b, alpha),
-        "rsub": lambda a, b, alpha=1: b - scaled(a, alpha),
+        "add": lambda a, b, alpha=1: traced(a) + _term(a, b, alpha),
+        "sub": lambda a, b, alpha=1: traced(a) - _term(a, b, alpha),
+        "rsub": lambda a, b, alpha=1: _term(a, b, 1) - _term(a, a, alpha),
+        "ldexp": lambda a, b: a * stored_like(a, np.exp2(b)),
+        "addr": _plus_outer,
         "mul": lambda a, b: traced(a) * b,
-        "rsqrt": lambda x: 1 / np.sqrt(x),
+        "rsqrt": lambda x: 1 / stored_like(x, np.sqrt(x)),
         "atan2": np.arctan2,
         "round": lambda x, decimals=0: np.round(x, decimals),
         "lerp": lambda start, end, weight: start + weight * (end - start),
@@ -81,6 +94,9 @@ picking(
     {
         "where": lambda condition, a, b: np.where(condition, a, b),
         "masked_fill": lambda x, mask, value: np.where(mask, value, x),
+        "isin": lambda x, among, assume_unique=False, invert=False: (
+            (traced(x)[..., None] == traced(among).reshape(-1)).any(-1) != invert
+        ),
         "relu": lambda x: np.maximum(x, 0),
         "clamp": lambda x, min=None, max=None: np.clip(x, min, max),
         "clamp_min": np.maximum,

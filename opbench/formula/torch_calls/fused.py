@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from opbench.arrays.formats import format_named
+from opbench.arrays.torch import torch_format
 from opbench.formula.composites import attention
 from opbench.formula.composites.activations import softmax_and_log_sum
 from opbench.formula.composites.norms import layer_norm, layer_norm_backward
-from opbench.formula.graph import Point
-from opbench.formula.marks import may_round
+from opbench.formula.graph import Kind, Point
+from opbench.formula.marks import may_round, saved
 from opbench.formula.torch_calls.table import computing, lowers
+from opbench.formula.traced import Traced
 
 
 @lowers("_softmax")
@@ -22,6 +24,13 @@ def softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
 @lowers("_log_softmax")
 def log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
     return x - softmax_and_log_sum(np.atleast_1d(x), dim)[1]
+
+
+@lowers("_log_softmax_backward_data")
+def log_softmax_backward(dy: Any, y: Any, dim: int, input_dtype: Any) -> Any:
+    # A fused loss stores its gradient in the forward pass, and scales it by the upstream gradient afterwards.
+    early = Point(torch_format(input_dtype), is_exact_value=False)
+    return may_round(dy, early) - may_round(np.exp(y) * np.atleast_1d(dy).sum(dim, keepdims=True), early)
 
 
 @lowers("_safe_softmax")
@@ -43,9 +52,15 @@ def _channel_sums(terms: Any) -> Any:
     return terms.sum((0, *range(2, terms.ndim)))
 
 
+def _saved(statistic: Any) -> Any:
+    """PyTorch's CPU kernels save a statistic in 16 bits, which is no licence for a kernel to."""
+    node = statistic.node.args[0] if statistic.node.kind is Kind.RESHAPE else statistic.node
+    return saved(Traced(node.args[0] if node.kind is Kind.MAY_ROUND else node))
+
+
 def _input_gradient(dy: Any, rows: Any, weight: Any, mean: Any, inv_std: Any) -> tuple[Any, Any]:
     """With the normalised rows. The statistics are those that the forward pass saved."""
-    mean, inv_std = (each.reshape(*rows.shape[:-1], 1) for each in (mean, inv_std))
+    mean, inv_std = (_saved(each).reshape(*rows.shape[:-1], 1) for each in (mean, inv_std))
     return layer_norm_backward(dy, rows, weight, 0.0, mean, inv_std)[0], (rows - mean) * inv_std
 
 
@@ -100,6 +115,7 @@ def batch_norm_backward(dy: Any, x: Any, weight: Any, *statistics: Any) -> Any:
     scaled = _by_channel(dy, weight, None)
     if training:
         dx = _from_channels(_input_gradient(_channels(scaled), _channels(x), None, mean, inv_std)[0], x)
+        mean, inv_std = _saved(mean), _saved(inv_std)
     else:
         mean, inv_std = running_mean, 1 / np.sqrt(running_variance + eps)
         dx = _by_channel(scaled, inv_std, None)

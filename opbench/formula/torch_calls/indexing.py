@@ -7,7 +7,6 @@ import numpy as np
 
 from opbench.formula import nodes
 from opbench.formula.marks import give_or_take
-from opbench.formula.nodes import Untraceable
 from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, traced
 from opbench.formula.traced import Traced, node_of
 
@@ -46,11 +45,33 @@ def _written(x: Any, axis: int, indices: Any, new: Any) -> Any:
     return np.where(writes > 0, value, x)
 
 
+def _folded(x: Any, axis: int, indices: Any, new: Any, reduce: str, include_self: bool) -> Any:
+    """Each place looks at every write, with a neutral value for those that go elsewhere."""
+    largest = np.inf if x.dtype.kind == "f" else np.iinfo(np.int64).max
+    fold, neutral = {"amax": (np.max, -largest), "amin": (np.min, largest)}.get(reduce, (np.prod, 1))
+    hits = indices[..., None] == np.arange(x.shape[axis])
+    folded = np.swapaxes(fold(np.where(hits, traced(new)[..., None], neutral), axis, keepdims=True), axis, -1)[..., 0]
+    is_hit = np.swapaxes(hits.any(axis, keepdims=True), axis, -1)[..., 0]
+    return np.where(is_hit, fold(np.stack([folded, x]), 0) if include_self else folded, x)
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    mask = np.broadcast_to(mask, x.shape).reshape(-1)
+    return np.where(mask, np.take(source, np.maximum(mask.cumsum() - 1, 0)), x.reshape(-1)) if source.size else x
+
+
+def _searched(
+    edges: Any, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Any:
+    edges, x = edges if edges.ndim == 1 else edges[..., None, :], traced(x)[..., None]
+    return (~(edges > x) if right or side == "right" else ~(edges >= x)).sum(-1)
+
+
 def _combined(x: Any, axis: int, indices: Any, new: Any, reduce: str | None, include_self: bool = True) -> Any:
     if reduce is None:
         return _written(x, axis, indices, new)
     if reduce not in ("add", "sum", "mean"):
-        raise Untraceable(f"a scatter that reduces by {reduce}")
+        return _folded(x, axis % x.ndim, indices, new, reduce, include_self)
     total, writes = (summed_at(each, indices, axis, x.shape[axis]) for each in (new, 1))
     total = total + (x if include_self else np.where(writes > 0, 0, x))
     if reduce != "mean":
@@ -100,6 +121,9 @@ picking(
     {
         "index _unsafe_index": _index,
         "index_select": lambda x, dim, indices: np.take(np.atleast_1d(x), indices.reshape(-1), dim),
+        "masked_scatter": _masked_scatter,
+        "searchsorted": _searched,
+        "bucketize": lambda x, edges, **options: _searched(edges, x, **options),
         "take": lambda x, indices: np.take(x, indices),
         "embedding": lambda table, indices, *for_the_gradient: np.take(table, indices, 0),
         "scatter.src scatter.value": scatter,

@@ -105,6 +105,9 @@ picking(
         "tril": lambda x, diagonal=0: np.tril(x, diagonal),
         "triu": lambda x, diagonal=0: np.triu(x, diagonal),
         "diagonal": lambda x, offset=0, dim1=0, dim2=1: np.diagonal(x, offset, dim1, dim2),
+        "diagonal_scatter": lambda x, new, *where: _replaced(
+            x.reshape(-1), np.arange(x.size).reshape(x.shape).diagonal(*where), new
+        ),
         "unfold": _unfold,
         "as_strided": lambda x, size, stride, offset=None: np.take(x, _places(x, size, stride, offset)),
         "as_strided_scatter": lambda x, new, size, stride, offset=None: _replaced(

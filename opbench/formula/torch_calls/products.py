@@ -5,7 +5,8 @@ from typing import Any
 
 from opbench.arrays.formats import Shape
 from opbench.formula.graph import Kind, Node
-from opbench.formula.torch_calls.table import computing, lowers, scaled
+from opbench.formula.nodes import Untraceable
+from opbench.formula.torch_calls.table import computing, lowers, scaled, stored_like
 from opbench.formula.traced import Traced
 
 
@@ -39,7 +40,19 @@ def bmm(a: Any, b: Any, out_dtype: Any = None) -> Any:
 def _plus(product: Any, start: Any, beta: float, alpha: float) -> Any:
     if start.ndim <= 1 and product.node.kind is Kind.RESHAPE and product.ndim == 2:
         product = Traced(product.node.args[0])
-    return scaled(product, alpha) + scaled(start, beta) if beta else scaled(product, alpha)
+    product = scaled(product, alpha, start)
+    return product + (start if beta == 1 else stored_like(start, scaled(start, beta, start))) if beta else product
+
+
+@lowers("_scaled_mm")
+def scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, scale_result: Any = None, *_: Any) -> Any:
+    is_by_line = a_scale.size in (1, a.shape[0]) and b_scale.size in (1, b.shape[1])
+    if not is_by_line or scale_result is not None:
+        raise Untraceable(
+            "_scaled_mm with scales for blocks or for the result; write it as a product of scaled tensors"
+        )
+    product = (a @ b) * a_scale.reshape(-1, 1) * b_scale.reshape(1, -1)
+    return product if bias is None else product + bias
 
 
 def _over_batches(a: Any, b: Any) -> Any:

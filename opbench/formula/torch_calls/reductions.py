@@ -86,6 +86,14 @@ def kth_value(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     return [each[along(dim, each, k - 1)] for each in sort(x, dim)]
 
 
+@lowers("median.dim", rounds=False)
+def median(x: Any, dim: int, keepdim: bool = False) -> Any:
+    x = np.atleast_1d(x)
+    value, index = kth_value(x, (x.shape[dim] + 1) // 2, dim)
+    has_nan = np.isnan(x).any(dim)
+    return np.where(has_nan, x.max(dim), value), np.where(has_nan, x.argmax(dim), index)
+
+
 computing(
     {
         "sum prims::sum": partial(_reduced, np.sum),
@@ -106,6 +114,7 @@ picking(
     {
         "amax max.default": partial(_reduced, np.max),
         "amin min.default": partial(_reduced, np.min),
+        "median.default": lambda x: median(x.reshape(-1), 0)[0],
         "argmax": partial(_reduced, np.argmax),
         "argmin": partial(_reduced, np.argmin),
         "max.dim": lambda *args: (_reduced(np.max, *args), _reduced(np.argmax, *args)),

@@ -7,7 +7,9 @@ to the shape of PyTorch's result and cast to its dtype, so rules can ignore `kee
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from opbench.formula.graph import Node
+from opbench.arrays.torch import torch_format
+from opbench.formula.graph import Node, Point
+from opbench.formula.marks import may_round
 from opbench.formula.traced import Traced, node_of
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
@@ -56,5 +58,11 @@ def traced(value: Any) -> Any:
     return Traced(node_of(value))
 
 
-def scaled(value: Any, factor: Any) -> Any:
-    return value if factor == 1 else value * factor
+def stored_like(tensor: Any, value: Any) -> Any:
+    """A value inside a plain operator that PyTorch's kernel rounds to the dtype of its operand."""
+    fmt = torch_format(tensor.tensor.dtype) if isinstance(tensor, Operand) else None
+    return may_round(value, Point(fmt)) if fmt and fmt.is_float and fmt.bits == 16 else value
+
+
+def scaled(value: Any, factor: Any, like: Any = None) -> Any:
+    return value if factor == 1 else value * stored_like(like, factor)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opbench.arrays.formats import Array, Shape
 from opbench.formula.torch_calls.indexing import summed_at
-from opbench.formula.torch_calls.table import lowers, traced
+from opbench.formula.torch_calls.table import lowers, stored_like, traced
 
 # For each spatial axis, the input's index for each result and each tap. One outside the input is padding.
 Taps = Sequence[Array]
@@ -64,7 +64,8 @@ def _convolved(x: Any, weight: Any, results: Shape, settings: Any, transposed: b
 def convolution(shape: Shape, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     *settings, transposed, _, groups = options
     y = _convolved(x, weight, shape[2:], settings, transposed, groups)
-    return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
+    # cuDNN stores the result before PyTorch adds the bias.
+    return y if bias is None else stored_like(x, y) + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
 @lowers("convolution_backward")

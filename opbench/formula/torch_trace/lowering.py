@@ -25,13 +25,14 @@ from opbench.formula.traced import Traced, node_of
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 LIBRARIES = tuple(os.path.join(each, "") for each in (torch.__path__[0], np.__path__[0], _PACKAGE))
 _ABOUT_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+FUNCTIONALISE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
 VALUES_NEEDED = "a tensor's values in Python ({}), as control flow or a size; torch.where or a mask can replace that"
 
 
 class Unsupported(Untraceable):
-    def __init__(self, what: str, place: Place) -> None:
+    def __init__(self, what: str, place: Place, is_random: bool = False) -> None:
         super().__init__(what)
-        self.place = place
+        self.place, self.is_random = place, is_random
 
 
 def users_line() -> Place:
@@ -51,8 +52,8 @@ def _tensors(tree: Any) -> list[Any]:
     return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
-def _constant(tensor: Any) -> Node:
-    with torch._C._DisableTorchDispatch():
+def constant_of(tensor: Any) -> Node:
+    with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(FUNCTIONALISE):
         return nodes.constant(exact(from_torch(tensor)))
 
 
@@ -75,6 +76,10 @@ class Lowering(TorchDispatchMode):
         # The operators that are being decomposed. They are fused, so nothing inside them rounds.
         self._fused: list[Any] = []
         self._place = users_line()
+        # The indices and masks that depend on no input, by id. Each becomes a constant only if it is used.
+        self._exact: dict[int, Any] = {}
+        # Whether a constant was read from a tensor that the function did not make.
+        self.has_read_values = False
 
     def bind(self, tensor: Any, node: Node) -> None:
         self._nodes[id(tensor)] = tensor, node
@@ -83,7 +88,8 @@ class Lowering(TorchDispatchMode):
         if id(tensor) not in self._nodes:
             if isinstance(tensor, FakeTensor):
                 raise Unsupported("a tensor that it kept from an earlier call", self._place)
-            self.bind(tensor, _constant(tensor))
+            self.has_read_values |= id(tensor) not in self._exact
+            self.bind(tensor, constant_of(tensor))
         return self._nodes[id(tensor)][1]
 
     def _line(self) -> Place:
@@ -107,14 +113,20 @@ class Lowering(TorchDispatchMode):
 
     def _lowered(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags and op not in decomposition_table.keys() & _MAY_BE_OFF:
-            raise Untraceable(f"random numbers ({op}); call .eval() on a module, or pass them in as a tensor")
+            what = f"random numbers ({op}); call .eval() on a module, or pass them in as a tensor"
+            raise Unsupported(what, self._place, is_random=True)
         rule, operands = _rule(op), _tensors((args, kwargs))
         if rule is None and any(isinstance(each, FakeTensor) for each in operands):
             return self._decomposed(op, args, kwargs)
         result = op(*args, **kwargs)
         results = list(result) if isinstance(result, tuple | list) else [result]
-        # What depends on no input has real values. Of those, indices and masks are exact.
-        if not any(isinstance(each, FakeTensor) or each.is_floating_point() for each in _tensors(result)):
+        # What depends on no input has real values. Of those, literals, indices and masks are exact.
+        is_whole = not any(isinstance(each, FakeTensor) or each.is_floating_point() for each in _tensors(result))
+        is_literal = op is torch.ops.aten.lift_fresh.default and not isinstance(result, FakeTensor)
+        if is_whole or is_literal:
+            is_known = all(id(each) in self._exact or id(each) in self._nodes for each in operands)
+            self.has_read_values |= not (is_known or is_literal)
+            self._exact |= {id(each): each for each in _tensors(result)}
             return result
         if rule is None:
             return self._decomposed(op, args, kwargs)
@@ -170,7 +182,11 @@ class Lowering(TorchDispatchMode):
         return result
 
     def _cast(self, node: Node, fmt: Format) -> Node:
-        if fmt.is_float and fmt.bits > 8 and (self._fused or (fmt == FLOAT32 and not self._marks_float32)):
+        if (
+            fmt.is_float
+            and fmt.bits > 8
+            and (not _UNFUSED.issuperset(self._fused) or (fmt == FLOAT32 and not self._marks_float32))
+        ):
             return node if nodes.type_of(node) is Type.FLOAT else nodes.converted(node, Type.FLOAT)
         if node.kind is Kind.CONSTANT and not node.shape and fmt.is_float and _is_held(node.detail, fmt):
             return nodes.converted(node, Type.FLOAT)
@@ -186,6 +202,8 @@ class Lowering(TorchDispatchMode):
         return nodes.reshape(node, shape) if node.size == tensor.numel() else nodes.broadcast(node, shape)
 
 
+# PyTorch's own kernels for these round after each step, as their decompositions do.
+_UNFUSED = {torch.ops.aten.linalg_cross.default}
 # Random only while training, which their decompositions show.
 _MAY_BE_OFF = {torch.ops.aten.native_dropout.default, torch.ops.aten.rrelu_with_noise_functional.default}
 

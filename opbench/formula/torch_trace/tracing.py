@@ -12,43 +12,49 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from opbench.formula.graph import Node
-from opbench.formula.torch_trace.lowering import LIBRARIES, VALUES_NEEDED, Lowering, Unsupported, users_line
+from opbench.formula.torch_trace.lowering import (
+    FUNCTIONALISE,
+    LIBRARIES,
+    VALUES_NEEDED,
+    Lowering,
+    Unsupported,
+    users_line,
+)
 from opbench.formula.torch_trace.whole import WHOLE
 
-_FUNCTIONALISE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
 _READS_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr)
 
 
 class Substituting(TorchFunctionMode):
     """Hands every PyTorch call `substitute(tensor)` in place of each tensor."""
 
-    def __init__(self, substitute: Callable[[Any], Any], is_tracing: bool = True) -> None:
+    def __init__(self, substitute: Callable[[Any], Any]) -> None:
         super().__init__()
-        self._substitute, self._is_tracing = substitute, is_tracing
+        self._substitute = substitute
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(torch.Tensor, self._substitute, (args, kwargs or {}))
-        if self._is_tracing and function in _READS_VALUES:
+        if function in _READS_VALUES:
             raise Unsupported(VALUES_NEEDED.format(function.__name__), users_line())
-        return (WHOLE.get(function, function) if self._is_tracing else function)(*args, **kwargs)
+        return WHOLE.get(function, function)(*args, **kwargs)
 
 
 class Tracer:
     def __init__(self, marks_float32: bool) -> None:
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._lowering = Lowering(marks_float32)
+        self.lowering = Lowering(marks_float32)
 
     def stand_in(self, node: Node, dtype: Any, strides: Sequence[int] | None = None, device: Any = "cpu") -> Any:
-        with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALISE):
+        with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(FUNCTIONALISE):
             empty = torch.empty(node.shape, dtype=dtype, device="meta")
             empty = empty if strides is None else empty.new_empty_strided(node.shape, strides)
             fake = FakeTensor(self._fakes, empty, torch.device(device))
-        self._lowering.bind(fake, node)
+        self.lowering.bind(fake, node)
         return torch._to_functional_tensor(fake)
 
     def node(self, tensor: Any) -> Node:
         torch._sync(tensor)  # type: ignore[no-untyped-call]
-        return self._lowering.node(torch._from_functional_tensor(tensor))
+        return self.lowering.node(torch._from_functional_tensor(tensor))
 
     @contextmanager
     def active(self, needs_gradients: bool) -> Iterator[None]:
@@ -63,7 +69,7 @@ class Tracer:
                 torch.autograd.set_multithreading_enabled(False),
                 torch.autograd._force_original_view_tracking(True),
                 _functionalising(),
-                self._lowering,
+                self.lowering,
             ):
                 stack.enter_context(context)
             yield

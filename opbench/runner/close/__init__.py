@@ -30,11 +30,7 @@ def _claim(actual: Any, call: Call, grad: bool) -> Claim:
     if grad and not callable(actual):
         raise OpbenchError("grad=True needs the kernel itself as `actual`, not its result")
     has_torch = any(map(is_torch, tensors.values()))
-    if (
-        has_torch
-        and not isinstance(call.reference, str)
-        and (op is None or (grad and op.formula is not call.reference))
-    ):
+    if has_torch and not isinstance(call.reference, str) and (op is None or op.formula is not call.reference):
         from opbench.runner.close.pytorch import torch_claim
 
         return torch_claim(actual, call, grad)

@@ -70,9 +70,10 @@ def undisturbed(kernel: Any, call: Call) -> Iterator[None]:
 
 
 def upstream_gradients(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Normal, but within 2 of zero: a loss that stores its gradient early is allowed no more underflow than that."""
     generator = torch.Generator().manual_seed(0)
     floats = {name: each for name, each in outputs.items() if each.is_floating_point()}
-    return {name: torch.randn(each.shape, generator=generator).to(each) for name, each in floats.items()}
+    return {name: torch.randn(each.shape, generator=generator).fmod(2).to(each) for name, each in floats.items()}
 
 
 def leaves_behind(outputs: Mapping[str, Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import torch
 
 from opbench.arrays.torch import is_torch
 from opbench.errors import CaseError, OpbenchError
+from opbench.formula.torch_trace.lowering import Unsupported
 from opbench.formula.torch_trace.tracing import explained
 from opbench.runner.close import kernels, references
 from opbench.runner.close.claim import Claim, Mismatch, claim_of
@@ -28,7 +29,21 @@ def _answer(question: Question) -> Answer:
             tensors = question.call.tensors()
             if question.upstream is None and (outputs := traced_numpy(question.call, stored(tensors))):
                 return Answer(tensors, outputs, {})
-        raise OpbenchError(explained(error, "the reference")) from error
+        could_run = isinstance(error, Unsupported) and not error.is_random
+        if could_run and not question.call.needs_budget:
+            return _in_float64(question)
+        advice = "; or give rtol and atol, which need no budget" * could_run
+        raise OpbenchError(explained(error, "the reference") + advice) from (None if could_run else error)
+
+
+def _in_float64(question: Question) -> Answer:
+    try:
+        with kernels.undisturbed(question.call.reference, question.call):
+            return references.in_float64(question)
+    except (Mismatch, MemoryError):
+        raise
+    except Exception as error:
+        raise OpbenchError(explained(error, "the reference, in float64,")) from error
 
 
 def _claim(call: Call, answer: Answer, actual: Mapping[str, Any], gradients: Mapping[str, Any]) -> Claim:

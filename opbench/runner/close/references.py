@@ -1,17 +1,19 @@
-"""What a PyTorch reference gives for a call, as nodes."""
+"""What a PyTorch reference gives for a call: its graph, or failing that its values in float64."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from opbench.arrays.torch import is_torch, torch_format
 from opbench.formula import nodes
+from opbench.formula.torch_trace.lowering import constant_of
 from opbench.formula.torch_trace.tracing import Substituting, Tracer, is_stand_in
 from opbench.runner.close import kernels
 from opbench.runner.close.claim import Expected, check_names, check_shape, working_dtype
+from opbench.runner.close.state import State, Unknowable
 from opbench.runner.close.trees import Call, outputs_of
 
 
@@ -45,6 +47,11 @@ class Answer:
     def upstream(self) -> list[str]:
         """The outputs through which gradients flow."""
         return [name for name in self.outputs if f"{name}.grad" in self.inputs]
+
+
+# Their inputs are places in `State.tensors`, so that each call reads the tensors afresh.
+_answers: dict[Hashable, Answer] = {}
+_MOST_CACHED = 64
 
 
 class _Run:
@@ -99,7 +106,8 @@ class _Run:
         return outputs, kernels.gradients(floats, {name: self.substitute(upstream[name]) for name in floats}, leaves)
 
 
-def traced(question: Question) -> Answer:
+def _traced(question: Question) -> tuple[Answer, bool]:
+    """With whether its nodes hold no values of the caller's."""
     formats = [torch_format(each.dtype, name) for name, each in question.given().items()]
     tracer = Tracer(marks_float32=working_dtype(formats).bits == 64)
 
@@ -113,4 +121,36 @@ def traced(question: Question) -> Answer:
             {name: Expected(tracer.node(each), torch_format(each.dtype, name)) for name, each in tensors.items()}
             for tensors in run.results(Substituting(run.substitute))
         )
+    return Answer(run.inputs, outputs, gradients), not tracer.lowering.has_read_values
+
+
+def traced(question: Question) -> Answer:
+    """From the cache, if nothing that the reference can reach has changed but the values of tensors."""
+    try:
+        call = question.call
+        state = State(call.reference, call.args, call.kwargs, list(question.wanted), question.upstream)
+    except (Unknowable, RecursionError):
+        return _traced(question)[0]
+    if (cached := _answers.get(state.key)) is not None:
+        return replace(cached, inputs={name: state.tensors[place] for name, place in cached.inputs.items()})
+    answer, is_reusable = _traced(question)
+    places = {id(each): place for place, each in enumerate(state.tensors)}
+    if is_reusable and all(id(each) in places for each in answer.inputs.values()):
+        if len(_answers) == _MOST_CACHED:
+            del _answers[next(iter(_answers))]
+        _answers[state.key] = replace(answer, inputs={name: places[id(each)] for name, each in answer.inputs.items()})
+    return answer
+
+
+def in_float64(question: Question) -> Answer:
+    """By really running the reference, which gives no budget."""
+
+    def widened(name: str, tensor: Any) -> Any:
+        return tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    given = set(map(id, question.given().values()))
+    run = _Run(question, widened, lambda tensor: id(tensor) not in given)
+    outputs, gradients = (
+        {name: Expected(constant_of(each)) for name, each in tensors.items()} for tensors in run.results(nullcontext())
+    )
     return Answer(run.inputs, outputs, gradients)

@@ -47,6 +47,8 @@ class Call:
     reference: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    # False under rtol and atol, which can do with a reference that cannot be traced.
+    needs_budget: bool = True
 
     def of(self, function: Callable[..., Any], change: Callable[[Any], Any]) -> Any:
         """Call a function with each tensor changed. One that is given twice is changed once."""

@@ -63,7 +63,7 @@ def _kernels(group: str, case: Case) -> Iterator[tuple[str, str, Any]]:
         )
         return
     for kernel in KERNELS[group]:
-        if kernel.fits(case):
+        if kernel.fits(case) and all(case.shape):
             due = {"faulty": kernel.fault, "unlisted": "", "sound": "tolerance-too-tight"}[group]
             yield kernel.name, due or "", partial(kernel_outputs, kernel.function)
 

@@ -49,12 +49,12 @@ def test_only_an_operators_folder_names_it():
         (path.name, node.value)
         for path in SOURCES
         for node in ast.walk(ast.parse(path.read_text()))
-        # np.cumsum has a budget rule under its NumPy name.
+        # np.cumsum is traced under its NumPy name, and `matmul` is a key of `precision` too.
         if part_of(path) not in ("ops", "formula")
         # The importer's table says which of the vendor's operators each one is.
         and path.name != "counterparts.py"
         and isinstance(node, ast.Constant)
-        and node.value in ops.builtin_names()
+        and node.value in set(ops.builtin_names()) - {"matmul"}
     ]
     assert named == []
 

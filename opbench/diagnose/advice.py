@@ -1,6 +1,6 @@
 """The mildest `precision` that would be an honest promise for a kernel that fails `auto`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,32 +10,37 @@ from opbench.cases.case import Case
 from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
 from opbench.diagnose.sampling import excerpts
 from opbench.formula.emulation import Emulation
+from opbench.formula.faults import Fault
 from opbench.formula.operator import Problem
 from opbench.formula.precision import Precision
 from opbench.formula.reference import promised
-from opbench.judge.results import OutputResult
+from opbench.judge.results import CaseResult
 from opbench.judge.verdicts import Comparison
 
 # How many times larger or smaller than the emulated errors a kernel's may be. It may round less often, or coarsely.
 _LARGER, _SMALLER = 4, 20
 
 
-def _changes(problem: Problem) -> Iterator[dict[str, str]]:
-    """Mildest first."""
-    dtype = problem.dtype
-    yield {"overflow": "saturate"}
-    yield {"statistics": "storage"}
-    yield {"matmul": "tf32-nearest"}
-    yield {"matmul": "tf32"}
-    yield {"functions": "fast"}
-    yield {"rounding": "truncate"}
-    if any(slot.format.is_float and slot.format.bits <= 8 for slot in problem.slots.values()):
-        yield {"accumulate": "fp22"}
-    if dtype.is_float and dtype.bits == 16:
-        yield {"intermediates": "storage"}
-        yield {"accumulate": dtype.name}
-        yield {"compute": dtype.name, "accumulate": FLOAT32.name}
-        yield {"compute": dtype.name}
+def _changes(problem: Problem, cause: str | None) -> Iterator[dict[str, str]]:
+    """Mildest first. A promise must be about the cause, and some are offered only when it is known."""
+    dtype, is_half = problem.dtype.name, problem.dtype.is_float and problem.dtype.bits == 16
+    has_float8 = any(slot.format.is_float and slot.format.bits <= 8 for slot in problem.slots.values())
+    rounds = cause in (None, Fault.NARROW_INTERMEDIATE, Fault.NARROW_SQUARES)
+    adds = cause in (None, Fault.NARROW_ACCUMULATOR, Fault.NARROW_CARRY)
+    offers = [
+        (cause is None, {"overflow": "saturate"}),
+        (rounds, {"statistics": "storage"}),
+        (cause in (None, Fault.NARROW_OPERANDS), {"matmul": "tf32-nearest"}),
+        (cause in (None, Fault.NARROW_OPERANDS), {"matmul": "tf32"}),
+        (cause == Fault.TRUNCATING_CAST, {"rounding": "truncate"}),
+        (cause == Fault.APPROXIMATE_FUNCTION, {"functions": "fast"}),
+        (adds and has_float8, {"accumulate": "fp22"}),
+        (rounds and is_half, {"intermediates": "storage"}),
+        (adds and is_half, {"accumulate": dtype}),
+        (rounds and is_half, {"compute": dtype, "accumulate": FLOAT32.name}),
+        ((rounds or adds) and is_half, {"compute": dtype}),
+    ]
+    return (change for is_offered, change in offers if is_offered)
 
 
 def _size(excerpt: Excerpt, actual: Array) -> float:
@@ -55,15 +60,13 @@ def _reproduces(excerpt: Excerpt, precision: Precision) -> bool:
     return emulated / _SMALLER <= own <= emulated * _LARGER
 
 
-def looser_precision(
-    case: Case, problem: Problem, actual: Mapping[str, Array], outputs: Sequence[OutputResult]
-) -> dict[str, str]:
+def looser_precision(case: Case, problem: Problem, actual: Mapping[str, Array], result: CaseResult) -> dict[str, str]:
     """Keys under which the outputs pass with no warning, so that no gross error would. Empty if there are none."""
     with np.errstate(all="ignore"):
-        excerpt = next(excerpts(problem, actual, outputs), None)
+        excerpt = next(excerpts(problem, actual, result.outputs), None)
         if excerpt is None or excerpt.cost(excerpt.graph, is_fresh=True) > 8 * AFFORDABLE:
             return {}
-        for change in _changes(problem):
+        for change in _changes(problem, result.causes[0].name if result.causes else None):
             precision = Precision.stated({**case.stated_precision, **change}, problem.dtype)
             if precision == problem.precision or not _reproduces(excerpt, precision):
                 continue

@@ -20,7 +20,7 @@ from opbench.diagnose.wrong_formulas import Match, can_fit, matches, ranked
 from opbench.errors import CaseError, Declined
 from opbench.formula.emulation import Emulation
 from opbench.formula.faults import Fault
-from opbench.formula.graph import Kind
+from opbench.formula.graph import Kind, behind
 from opbench.formula.mutations import mutations
 from opbench.formula.mutations.sites import Evidence, Sites
 from opbench.formula.mutations.sums import short_loops
@@ -34,6 +34,7 @@ from opbench.sim.simulator import simulate
 # The most elements of a case that is simulated again, whole, with a fault planted.
 _SMALL = 1 << 18
 _GROSS_ULP = 16
+_TOO_SHORT_TO_STALL = 64
 _CAN_LEAVE_ZEROS = (Fault.EXP_OVERFLOW, Fault.PADDING_COUNTED, Fault.NARROW_SQUARES)
 
 
@@ -60,6 +61,7 @@ def find_faults(
     wrong = (each for each in excerpts(problem, actual, outputs) if each.suspects.any())
     if (excerpt := next(wrong, None)) is None:
         return only_zeros
+    others = cache(lambda: list(wrong))
     # A wrong scale spoils the values that it quantises beyond recognition, but shows plainly itself.
     smooth = [name for name in excerpt.graph if problem.slots[name].format.bits > 8]
     if len(smooth) < len(excerpt.graph) and excerpt.wrong_outputs & set(smooth):
@@ -76,6 +78,9 @@ def find_faults(
     def formulas() -> list[Cause]:
         return ranked(found, matching(Evidence.FITTED)) if (found := matching(Evidence.VALUES)) else []
 
+    def roundings(found: list[Cause]) -> list[Cause]:
+        return [] if found and any(map(_is_beyond_rounding, others())) else found
+
     if only_zeros or excerpt.wrong_outputs <= set(blank):
         # An overflow, or padding that swamps a row, can also leave nothing but zeros.
         swamping = [each for each in formulas() if each.name in _CAN_LEAVE_ZEROS]
@@ -90,15 +95,22 @@ def find_faults(
         formulas,
         lambda: _short_loops(excerpt, actual),
         lambda: dropped_tails(excerpt, actual, blank, anything=True),
-        lambda: rounded_sums(excerpt),
+        lambda: roundings(rounded_sums(excerpt)),
         *(
             partial(_planted, case, excerpt, each)
             for each in (Fault.NARROW_ACCUMULATOR, Fault.TRUNCATING_CAST, Fault.NARROW_CARRY)
         ),
         lambda: ranked(matching(Evidence.FITTED), []),
-        lambda: noisy_roundings(excerpt, every),
-        lambda: _first(*(partial(_stalled_sum, excerpt, each, outputs) for each in wrong)),
+        lambda: roundings(noisy_roundings(excerpt, every)),
+        lambda: _first(*(partial(_stalled_sum, each, outputs) for each in others())),
     )
+
+
+def _is_beyond_rounding(excerpt: Excerpt) -> bool:
+    """Whether sums too short to stall are mostly far off. No rounding that spares the rows does that."""
+    is_short = excerpt.is_totals and all(behind(node).length <= _TOO_SHORT_TO_STALL for node in excerpt.graph.values())
+    spans = excerpt.spans.values() if is_short else ()
+    return any(np.median(excerpt.error[:, span]) > np.median(np.abs(excerpt.expected[:, span])) / 3 for span in spans)
 
 
 def _overflows_anyway(excerpt: Excerpt) -> bool:
@@ -129,9 +141,9 @@ def _short_loops(excerpt: Excerpt, actual: Mapping[str, Array]) -> list[Cause]:
     ]
 
 
-def _stalled_sum(rows: Excerpt, sums: Excerpt, outputs: Sequence[OutputResult]) -> list[Cause]:
-    """A sum over rows that is grossly wrong in its own way, beside small errors in the rows that have no name."""
-    if not sums.is_totals or not np.nanmax(rows.error) < np.nanmax(np.abs(rows.expected)) / 20:
+def _stalled_sum(sums: Excerpt, outputs: Sequence[OutputResult]) -> list[Cause]:
+    """A sum over rows that is grossly wrong in its own way, beside other errors that have no name."""
+    if not sums.is_totals or _is_beyond_rounding(sums):
         return []
     for name in (each.name for each in outputs if each.name in sums.graph and each.max_ulp > _GROSS_ULP):
         own = sums.only([name])

@@ -10,18 +10,13 @@ from opbench.diagnose.advice import looser_precision
 from opbench.formula.operator import Problem
 from opbench.judge.results import CaseResult
 
-_MATTERS_OF_PRECISION = ("narrow-", "truncating-cast", "approximate-function", "tolerance-too-tight")
-
 
 def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array]) -> CaseResult:
     """The result with its causes and its locations. A step that crashes costs only its own part."""
 
     def with_precision(result: CaseResult) -> CaseResult:
-        # A looser promise may well cover a mistake in the formula, and must not be offered as its cure.
-        if result.causes and not result.causes[0].name.startswith(_MATTERS_OF_PRECISION):
-            return result
         is_auto = all(output.tolerance["name"] == "auto" for output in result.outputs if not output.passed)
-        change = looser_precision(case, problem, actual, result.outputs) if is_auto else {}
+        change = looser_precision(case, problem, actual, result) if is_auto else {}
         keys = ", ".join(f"{key}: {value}" for key, value in change.items())
         return (
             replace(result, message=f"{result.message}; it would pass with precision: {{{keys}}}") if keys else result

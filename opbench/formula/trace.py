@@ -109,12 +109,23 @@ def as_output(node: Node) -> Node:
 
 def _derived(problem: Problem, x: Node, names: Collection[str]) -> dict[str, Node]:
     found = {tensor.name: tensor.derive for tensor in problem.op.inputs if tensor.name in names}
-    return {name: node_of(derive(Traced(x), **problem.attributes)) for name, derive in found.items() if derive}
+    try:
+        return {name: node_of(derive(Traced(x), **problem.attributes)) for name, derive in found.items() if derive}
+    except (ValueError, ArithmeticError) as error:
+        raise CaseError(
+            f"{', '.join(found)} cannot be computed from an x of shape {shape_text(x.shape)}: {error}"
+        ) from None
 
 
 def derived_graph(problem: Problem, names: Collection[str]) -> Graph:
     """Inputs that a forward pass would have saved, as it would compute them from x."""
-    return {name: as_output(node) for name, node in _derived(problem, input_nodes(problem)["x"], names).items()}
+    derived = _derived(problem, input_nodes(problem)["x"], names)
+    for name, node in derived.items():
+        if node.size != math.prod(shape := problem.slots[name].shape):
+            raise CaseError(
+                f"{name} is computed from x, so it cannot have the shape {shape_text(shape)}; give it a dist"
+            )
+    return {name: as_output(node) for name, node in derived.items()}
 
 
 def traced(problem: Problem) -> Graph:

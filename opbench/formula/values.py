@@ -15,7 +15,7 @@ _WHOLE = {"nearest": np.rint, "truncate": np.trunc, "floor": np.floor, "ceil": n
 
 
 def on_grid(values: Array, grid: Grid) -> Array:
-    if grid.format is None:
+    if grid.format is None or grid.format.is_integer:
         return np.asarray(_WHOLE[grid.direction](values))
     rounded = round_to(values, grid.format, truncate=grid.direction == "truncate")
     if grid.format.bits > 8:

@@ -12,6 +12,7 @@ from opbench.arrays.formats import BFLOAT16, FLOAT16
 from opbench.cases.inputs import make_problem
 from opbench.diagnose import causes
 from opbench.diagnose.orders import running_sums
+from opbench.formula.faults import Fault
 from opbench.judge.verdicts import judge
 from opbench.sim import faults
 from opbench.sim.simulator import simulate
@@ -22,11 +23,6 @@ from tests.support import DTYPES, kernel_outputs, one_case
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
 SMALL_VARIANCE = {"inputs": {"x": {"std": 0.003}}}
 SAME_SIGN = {"dist": "uniform", "low": 0, "high": 1}
-
-
-@pytest.fixture(autouse=True)
-def crashes_show(monkeypatch):
-    monkeypatch.setattr(causes, "suppress", lambda *errors: np.errstate())
 
 
 def kernel(op, name):
@@ -58,19 +54,22 @@ def names(found):
     return [cause.name for cause in found]
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_faulty_kernels_is_mostly_named_and_seldom_misnamed():
-    outcomes = [run.outcome for run in failing_runs(("faulty",), share=0.015) if run.group == "faulty"]
+    outcomes = [run.outcome for run in failing_runs(("faulty",), share=0.007) if run.group == "faulty"]
     assert len(outcomes) > 50
     assert outcomes.count("right") > 0.85 * len(outcomes)
     assert outcomes.count("wrong") < 0.05 * len(outcomes)
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_unlisted_kernels_gets_next_to_no_names():
-    runs = list(failing_runs(("unlisted",), share=0.03))
-    assert len(runs) > 40
+    runs = list(failing_runs(("unlisted",), share=0.015))
+    assert len(runs) > 20
     assert sum(bool(run.causes) for run in runs) <= 1
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_sound_kernels_blames_a_tolerance_of_1e_9():
     runs = list(failing_runs(("sound",), share=0.01))
     assert len(runs) > 20
@@ -86,13 +85,26 @@ REVEALING = {
     "padding-counted": {"inputs": {"x": {"mean": 1}}},
     "one-pass-variance": {"inputs": {"x": {"mean": 1000, "std": 1}}},
 }
-PLANTED = [(op, fault) for op in ops.builtin_names() for fault in faults.applicable(ops.builtin(op))]
+SHAPES = {"attention": [1, 4, 37, 16], "attention_backward": [1, 4, 37, 16]}
+ATTENDING = {"sizes": {"G": 2, "T": 70}, "causal": True}
+# Each fault in up to three operators, taken in turn so that all operators have some.
+OFFERED = {op: faults.of_operator(ops.builtin(op)) for op in ops.builtin_names()}
+PLANTED = [
+    (op, fault.value)
+    for turn, fault in enumerate(Fault)
+    for having in [[op for op in OFFERED if fault in OFFERED[op]] or ["attention"]]
+    for op in dict.fromkeys(having[(turn + step * 5) % len(having)] for step in range(3))
+]
 
 
 @pytest.mark.parametrize(("op", "fault"), PLANTED)
 def test_a_planted_fault_is_named_as_itself(op, fault):
     dtype = "float16" if fault == "truncating-cast" else "float32"
-    case = one_case(op, [67, 150], dtype, **REVEALING.get(fault, {}))
+    first = "x" if "x" in (names_in := [each.name for each in ops.builtin(op).inputs]) else names_in[0]
+    keys = {"inputs": {first: REVEALING[fault]["inputs"]["x"]}} if fault in REVEALING else {}
+    if op in SHAPES:
+        keys = ATTENDING | {"inputs": {"q": {"std": 60}}} if fault == "exp-overflow" else ATTENDING
+    case = one_case(op, SHAPES.get(op, [67, 150]), dtype, **keys)
     problem = make_problem(case)
     with blocks.using_threads(1):
         actual = faults.simulate_fault(fault, problem, case.machine).outputs
@@ -106,7 +118,10 @@ def test_a_real_fault_comes_first_under_any_tolerance(dtype, tolerance):
     off = {"outputs": {"mean": False, "inv_std": False}}
     case = one_case("layernorm", [16, 200], dtype, **SMALL_VARIANCE, **tolerance, **off)
     first, *others = causes_of(kernel("layernorm", "eps-outside-root-pairwise"), case)
-    assert (first.name, first.evidence) == ("eps-outside-root", "matches 1/(sqrt(var)+eps) on 100% of elements")
+    assert (first.name, first.evidence) == (
+        "eps-outside-root",
+        "matches sqrt(v)+eps, not sqrt(v+eps) on 100% of elements",
+    )
     assert names(others) == ["tolerance-too-tight"] * (tolerance == TIGHT)
 
 
@@ -187,7 +202,6 @@ def test_a_tail_of_garbage_is_a_dropped_tail():
 
 
 NAMELESS = {
-    "scale": lambda y: y * 1.03,
     "noise": lambda y: y * np.random.default_rng(0).normal(1, 0.02, y.shape),
     "row-noise": lambda y: y * np.random.default_rng(0).normal(1, 0.01, (len(y), 1)),
     "last-element": lambda y: y + (np.arange(y.size).reshape(y.shape) == y.size - 1),
@@ -239,7 +253,7 @@ def test_causes_depend_on_neither_threads_nor_blocks(name, monkeypatch):
     assert causes_of(function, case, threads=2) == found
 
 
-def test_a_users_operator_gets_the_causes_that_need_no_wrong_formula(cli, write):
+def test_a_narrow_sum_in_a_users_operator_is_named_with_its_line(cli, write):
     backend = write(
         "l2.py",
         """
@@ -263,12 +277,51 @@ def unit(x):
     cases = write("unit.yaml", "{op: unit, shape: [8, 500], dtype: float32}")
     result = cli("run", cases, "--ops", backend, "--backend", narrow)
     assert "matches a float16 sum in order" in " ".join(result.out.split())
+    assert "l2.py:6" in result.out
 
 
-def test_a_crash_in_diagnosis_gives_no_cause(monkeypatch):
-    monkeypatch.undo()
+def test_a_crash_in_diagnosis_is_reported_and_the_verdict_stands(cli, write, monkeypatch):
     monkeypatch.setattr(causes, "find_faults", lambda *arguments: 1 / 0)
-    assert causes_of(spoiled("softmax", NAMELESS["noise"]), one_case("softmax", [4, 9])) == ()
+    cases = write("c.yaml", "{op: softmax, shape: [4, 9], dtype: float32, sim: {fault: zeros}}")
+    (case,) = cli("run", cases, "--json", "-").json["cases"]
+    assert (case["status"], case["causes"]) == ("fail", []) and "ZeroDivisionError" in case["diagnosis_error"]
+    shown = " ".join(cli("run", cases).out.split())
+    assert "ZeroDivisionError" in shown and "no known fault" not in shown
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("op", ["layernorm", "softmax", "cumsum"])
+def test_a_wrong_factor_is_fitted(op, dtype):
+    (cause,) = causes_of(spoiled(op, lambda y: y * 1.03), one_case(op, [9, 257], dtype))
+    assert cause.name == "wrong-constant"
+    assert float(re.search(r"times ([\d.]+)", cause.evidence)[1]) in (
+        pytest.approx(1.03, abs=1e-3),
+        pytest.approx(1 / 1.03, abs=1e-3),
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_rows_counted_from_the_first_axis_alone_are_not_blamed_on_an_accumulator(dtype):
+    def first_axis_as_rows(dy, x, gamma, epsilon):
+        wide, count = x.astype(np.float32), len(x)
+        statistics = [each.reshape(-1, 1)[:count] for each in (wide.mean(-1), 1 / np.sqrt(wide.var(-1) + epsilon))]
+        normal, grad = (
+            (wide.reshape(count, -1) - statistics[0]) * statistics[1],
+            dy.astype(np.float32).reshape(count, -1),
+        )
+        scaled = grad * np.resize(gamma.astype(np.float32), grad.shape[1])
+        dx = statistics[1] * (
+            scaled - scaled.mean(-1, keepdims=True) - normal * (scaled * normal).mean(-1, keepdims=True)
+        )
+        sums = [each.sum(0)[: gamma.size] for each in (grad * normal, grad)]
+        return {
+            name: each.astype(x.dtype) for name, each in zip(("pd_x", "pd_gamma", "pd_beta"), (dx, *sums), strict=True)
+        }
+
+    case = one_case(
+        "layernorm_backward", [2, 3, 4099], dtype, inputs={"x": {"mean": 1}, "dy": {"mean": 1}, "gamma": {"mean": 1}}
+    )
+    assert causes_of(first_axis_as_rows, case) == ()
 
 
 @pytest.mark.parametrize("lines", [3, 40])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opbench
+from opbench.errors import OpbenchError
 
 elementwise = opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"}, rowwise=True)
 INTEGERS = {"dist": "integers", "low": -3, "high": 3}
@@ -69,7 +70,7 @@ def test_a_formula_whose_rows_mix_cannot_be_rowwise():
     def centre(x):
         return x - x.mean(axis=0)
 
-    with pytest.raises(AssertionError, match="depends on the other rows"):
+    with pytest.raises(OpbenchError, match="depends on the other rows"):
         check(centre, lambda x: x - x.mean(axis=0), {})
 
 
@@ -78,7 +79,7 @@ def test_a_formula_that_breaks_its_pattern_is_blamed_before_the_kernel():
     def total(x):
         return x.sum(axis=0)
 
-    with pytest.raises(AssertionError, match="its pattern says"):
+    with pytest.raises(OpbenchError, match="its pattern says"):
         check(total, lambda x: x.sum(axis=0), {})
 
 
@@ -86,6 +87,7 @@ def test_a_formula_that_breaks_its_pattern_is_blamed_before_the_kernel():
 def test_a_kernel_may_follow_a_formula_of_the_same_name(cli, write, factor, code):
     source = f"""
         import opbench
+from opbench.errors import OpbenchError
 
         @opbench.operator(inputs={{"x": "n"}}, outputs={{"y": "n"}})
         def double(x):

@@ -110,20 +110,20 @@ def test_a_torch_kernel():
         opbench.check(projected, lambda x, w, scale: (kernel(x[:, :-1], w[:-1], scale)[0], x.abs().amax(-1)), **keys)
 
 
-def test_rowwise_evaluates_blocks_and_changes_no_figure():
+def test_a_rowwise_formula_sees_one_axis_of_rows_and_changes_no_figure():
     def run(rowwise):
-        heights = set()
+        shapes = set()
 
         @opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"}, rowwise=rowwise)
         def centred(x):
-            heights.add(len(x))
+            shapes.add(x.shape)
             return x - x.mean(axis=-1, keepdims=True)
 
-        (output,) = opbench.check(centred, "sim", shape=[3000, 100], dtype="float16").cases[0].outputs
-        return max(heights), (output.max_abs, output.used, output.worst_index)
+        (output,) = opbench.check(centred, "sim", shape=[30, 100, 100], dtype="float16").cases[0].outputs
+        return shapes, (output.max_abs, output.used, output.worst_index)
 
-    (block, in_blocks), (everything, whole) = run(True), run(False)
-    assert block < everything == 3000 and in_blocks == whole
+    (merged, by_rows), (as_given, whole) = run(True), run(False)
+    assert (merged, as_given) == ({(3000, 100)}, {(30, 100, 100)}) and by_rows == whole
 
 
 def test_the_simulator_computes_in_the_compute_dtype():
@@ -133,22 +133,25 @@ def test_the_simulator_computes_in_the_compute_dtype():
         report = opbench.check(own, "sim", shape=[4, 40], dtype="float16", precision={"compute": compute})
         return report.cases[0].outputs[0].max_abs
 
-    assert error("float32") < 1e-3 and 0.25 < error("float16") <= 0.5
+    assert error("float32") < 1e-3
+    with pytest.warns(UserWarning, match="a 5% error in every element would pass"):
+        assert 0.25 < error("float16") <= 0.5
 
 
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (lambda x, w: np.arcsinh(x), "np.arcsinh"),
-        (lambda x, w: np.sort(x, axis=-1), "np.sort"),
-        (lambda x, w: x.cumprod(axis=0), ".cumprod()"),
+        (lambda x, w: np.sinc(x), "np.sinc"),
+        (lambda x, w: x - np.median(x), "np.median"),
+        (lambda x, w: x if x.max() > 0 else -x, "Python `if`"),
+        (lambda x, w: x.compress([True] * 4, axis=0), ".compress()"),
         (lambda x, w: np.fft.fft(x).real, "np.fft.fft"),
         (lambda x, w: np.asarray(x) * 2, "np.asarray"),
     ],
 )
 def test_an_unsupported_call_is_named_and_an_explicit_tolerance_works(function, name):
     own, keys = operator_for(function), {"shape": [4, 40], "dtype": "float32"}
-    with pytest.raises(AssertionError, match=r"(?s)ERROR.*test_user_operators.py:\d+.*explicit tolerance") as caught:
+    with pytest.raises(OpbenchError, match=r"(?s)ERROR.*test_user_operators.py:\d+.*explicit tolerance") as caught:
         opbench.check(own, in_float32(function), **keys)
     assert name in str(caught.value)
     assert opbench.check(own, in_float32(function), rtol=1e-4, atol=1e-4, **keys).passed

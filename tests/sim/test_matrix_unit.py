@@ -185,11 +185,7 @@ def hard_operands(depth):
         ("b200", "float32", {}),
     ],
 )
-def test_every_chip_passes_auto_on_hard_sums(request, chip, dtype, precision, depth):
-    if precision.get("accumulate") == "fp22" and depth == 65536:
-        request.applymarker(
-            pytest.mark.xfail(reason="the budget follows the exact partial sum, and this one runs away")
-        )
+def test_every_chip_passes_auto_on_hard_sums(chip, dtype, precision, depth):
     dtype = dtype.replace("tf32", "float32")
     keys = {"sizes": {"N": 4}, "outputs": {"y": {"dtype": "float32"}}, "precision": precision, "sim": {"chip": chip}}
     case = one_case("matmul", (7, depth), dtype, **keys)

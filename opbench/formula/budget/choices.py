@@ -58,10 +58,13 @@ def where(model: Model, node: Node, value: Array, test: Bounded, a: Bounded, b: 
 
 def on_a_grid(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
     """Where the bound straddles a tie, either neighbour is right."""
-    error = a.decisive_error
-    if a.is_exact:
+    grids = [node.detail]
+    if model.precision.truncates and node.detail.format is not None:
+        grids.append(node.detail._replace(direction="truncate"))
+    elif a.is_exact:
         return Bounded(value)
-    low, high = on_grid(a.value - error, node.detail), on_grid(a.value + error, node.detail)
+    ends = [on_grid(a.value + side * a.decisive_error, grid) for grid in grids for side in (-1, 1)]
+    low, high = reduce(np.minimum, ends), reduce(np.maximum, ends)
     return _uncertain(value, low != high, np.maximum(high - value, value - low))
 
 

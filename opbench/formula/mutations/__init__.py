@@ -25,6 +25,7 @@ _KINDS = (
     arrangement.head_mappings,
     arrangement.missing_terms,
     constants.ignored_attributes,
+    sums.uncounted,
     narrowing.casts,
     narrowing.operands,
     narrowing.intermediates,

@@ -54,7 +54,7 @@ def casts(sites: Sites) -> Iterator[Mutation]:
     """The formula's own roundings. The final cast is no node."""
     for node in sites.of(Kind.ROUND):
         for direction in (
-            ("truncate", "floor")[: 2 if node.detail.format is None else 1]
+            ("truncate", "floor")[: 1 if node.detail.format and node.detail.format.is_float else 2]
             if node.detail.direction == "nearest"
             else ()
         ):

@@ -8,7 +8,7 @@ import numpy as np
 
 from opbench.formula import nodes
 from opbench.formula.faults import Fault
-from opbench.formula.graph import ELEMENTWISE, Kind, Node, Type, behind
+from opbench.formula.graph import ELEMENTWISE, Kind, Node, Type, behind, ordered
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs, swapping_in, tile_sizes
 from opbench.formula.points import scores_of, squared, variance_of
 from opbench.formula.traced import Traced, node_of
@@ -39,6 +39,26 @@ def counts(sites: Sites) -> Iterator[Mutation]:
             yield sites.mutation(Fault.UNBIASED_VARIANCE, "a variance divided by N-1", variances, **details)
         for group in runs(means) if len(means) > 1 and sites.problem.op.is_gradient else ():
             yield sites.mutation(Fault.UNBIASED_VARIANCE, "sums divided by N-1", group, **details)
+
+
+def uncounted(sites: Sites) -> Iterator[Mutation]:
+    """A count of the elements that matter, such as labels that are not ignored, taken for a count of all."""
+    for node in sites.users:
+        loads = [each for each in ordered([node]) if each.kind is Kind.LOAD] if node.kind is Kind.SUM else []
+        if (
+            loads
+            and behind(node.args[0], Kind.CONVERT).kind in (Kind.COMPARE, Kind.WHERE, Kind.LOAD)
+            and all(each.type is not Type.FLOAT for each in loads)
+        ):
+            description = "a count of all {} elements, not of those that the formula counts,"
+            yield sites.mutation(
+                Fault.WRONG_CONSTANT,
+                description,
+                [node],
+                lambda node, count: count,
+                numbers=[node.length],
+                is_plantable=False,
+            )
 
 
 def one_pass(node: Node, square: Any = np.square) -> Any:

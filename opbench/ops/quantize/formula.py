@@ -56,7 +56,7 @@ def quantize(x: Any, *, block: int | None, scheme: str, formats: Mapping[str, Fo
         if scheme == "absmax"
         else np.where(is_zero, 1.0, scale)
     )
-    q = on_grid(np.clip(blocks / divisor, -fmt.largest, fmt.largest), fmt if fmt.is_float else None)
+    q = on_grid(np.clip(blocks / divisor, -fmt.largest, fmt.largest), fmt)
     # Kernels give an all-zero block the scale 1, 0 or something tiny. Any finite one decodes it.
     scale = np.where(
         is_zero,

@@ -35,14 +35,36 @@ class _Score:
     fits: bool
 
 
-def _variances(excerpt: Excerpt, mutation: Mutation, samples: int) -> Array:
+def _sampled_errors(excerpt: Excerpt, mutation: Mutation, samples: int) -> Array:
     graph = mutation.build(mutation.numbers[0])
     own = set(ordered(excerpt.graph.values()))
     narrow = [node for node in ordered(graph.values()) if node not in own]
     narrow = [node for node in narrow if node.kind is Kind.ROUND or (node.kind in ADDS_UP and node.detail.format)]
     emulations = (Emulation(excerpt.problem.precision, sample_scales(narrow, each)) for each in range(samples))
     errors = [excerpt.evaluate(graph, each, narrow) - excerpt.expected for each in emulations]
-    return np.asarray(np.square(np.nan_to_num(errors, posinf=0, neginf=0)).mean(axis=0))
+    return np.asarray(np.nan_to_num(errors, posinf=0, neginf=0))
+
+
+def _explained(errors: Array, samples: Array, deviations: Array) -> float:
+    """The share of the errors that a mix of the samples gives, line by line: all, if a line has few sources of error."""
+    basis, target = np.moveaxis(samples / deviations, 0, -1), (errors / deviations)[..., None]
+    left = target - basis @ (np.linalg.pinv(basis, 1e-3) @ target)
+    return float(1 - np.square(left).sum() / np.square(target).sum())
+
+
+def _has_the_same_form(excerpt: Excerpt, samples: Array, usable: Array) -> bool:
+    """A wrong sum moves its whole line together, and a wrong element moves alone."""
+    if usable.shape[1] < 3 * _SAMPLES:
+        return True
+    deviations = np.where(
+        usable, np.sqrt(np.square(samples).mean(axis=0)) + excerpt.actual_cast + excerpt.sound_noise, np.inf
+    )
+    as_stored = excerpt.rounded(excerpt.expected + samples[0])
+    own, sampled = (
+        _explained(np.where(usable, np.nan_to_num(each - excerpt.expected), 0), samples[1:], deviations)
+        for each in (excerpt.actual, as_stored)
+    )
+    return abs(own - sampled) < 0.3
 
 
 def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None:
@@ -50,10 +72,13 @@ def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None
     floor = (np.square(excerpt.actual_cast) / 3 + np.square(excerpt.sound_noise / 2))[usable]
     low, high = _SIZES.get(mutation.fault, _USUAL_SIZES)
     # One sample rules out most of them.
-    rough = np.mean((squares / floor - 1).clip(0)) / np.mean(_variances(excerpt, mutation, 1)[usable] / floor)
+    rough = np.mean((squares / floor - 1).clip(0)) / np.mean(
+        np.square(_sampled_errors(excerpt, mutation, 1)[0])[usable] / floor
+    )
     if not (low / 4) ** 2 < rough < (high * 4) ** 2:
         return None
-    variances = _variances(excerpt, mutation, _SAMPLES)[usable]
+    samples = _sampled_errors(excerpt, mutation, _SAMPLES)
+    variances = np.square(samples).mean(axis=0)[usable]
     sizes = np.geomspace(low, high, 12)[:, None]
     spread = np.square(sizes) * variances + floor
     # Student's t, since the variances come from few samples.
@@ -67,7 +92,12 @@ def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None
         and np.mean(deviations > 5) < 0.015
         and np.median(deviations[excerpt.suspects[usable]]) < 4
     )
-    return _Score(mutation, float(likelihoods[best]), float(sizes[best, 0]), bool(fits))
+    return _Score(
+        mutation,
+        float(likelihoods[best]),
+        float(sizes[best, 0]),
+        bool(fits) and _has_the_same_form(excerpt, samples * sizes[best, 0], usable),
+    )
 
 
 def _is_by_lines(excerpt: Excerpt) -> bool:

@@ -90,6 +90,10 @@ def _tried(probe: Excerpt, mutations: Iterable[Mutation]) -> Iterator[tuple[floa
                 yield float(f"{scatter(probe, values):.3g}"), mutation, number
 
 
+def _is_gross(excerpt: Excerpt) -> bool:
+    return bool(np.median((excerpt.error / excerpt.allowed)[excerpt.suspects]) > 6)
+
+
 def matches(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Match]:
     """For each fault, the closest of its mutations that reproduces the outputs. The closest come first."""
     probe = excerpt if excerpt.is_totals else excerpt.take(excerpt.worst_lines(2048, 8))
@@ -107,6 +111,9 @@ def matches(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Match]:
         if misfit(excerpt, values := excerpt.evaluate(graph)) > 0.5:
             continue
         bound = np.where(np.isinf(excerpt.bound), np.inf, excerpt.budget(graph))
+        if mutation.evidence is Evidence.FITTED and _is_gross(excerpt):
+            # A wrapper may scale what its kernel has already rounded.
+            bound = bound + 2 * excerpt.cast_error(values)
         if (matched := reproduced(excerpt, values, np.fmax(bound, np.fmin(excerpt.bound, 4 * bound)))) is not None:
             evidence = f"matches {mutation.described(number)} on {excerpt.share_text(matched)}"
             # Rounding away a small term equals leaving it out, and says less.

@@ -86,13 +86,14 @@ REVEALING = {
     "one-pass-variance": {"inputs": {"x": {"mean": 1000, "std": 1}}},
 }
 SHAPES = {"attention": [1, 4, 37, 16], "attention_backward": [1, 4, 37, 16]}
-ATTENDING = {"sizes": {"G": 2, "T": 70}, "causal": True}
+ATTENDING = {"sizes": {"G": 2, "T": 150}, "causal": True}
 # Each fault in up to three operators, taken in turn so that all operators have some.
 OFFERED = {op: faults.of_operator(ops.builtin(op)) for op in ops.builtin_names()}
+NEEDS_C = {("matmul", "narrow-intermediate"), ("matmul", "term-missing")}
 PLANTED = [
     (op, fault.value)
     for turn, fault in enumerate(Fault)
-    for having in [[op for op in OFFERED if fault in OFFERED[op]] or ["attention"]]
+    for having in [[op for op in OFFERED if fault in OFFERED[op] and (op, fault) not in NEEDS_C] or ["attention"]]
     for op in dict.fromkeys(having[(turn + step * 5) % len(having)] for step in range(3))
 ]
 

@@ -87,7 +87,6 @@ def test_a_formula_that_breaks_its_pattern_is_blamed_before_the_kernel():
 def test_a_kernel_may_follow_a_formula_of_the_same_name(cli, write, factor, code):
     source = f"""
         import opbench
-from opbench.errors import OpbenchError
 
         @opbench.operator(inputs={{"x": "n"}}, outputs={{"y": "n"}})
         def double(x):

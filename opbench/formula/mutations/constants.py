@@ -147,7 +147,7 @@ def numbers(sites: Sites) -> Iterator[Mutation]:
     def scaled(node: Node, number: float) -> Any:
         return Traced(node) * number
 
-    for name, node in sites.graph.items():
+    for name, node in sorted(sites.graph.items(), key=lambda item: -item[1].size):
         if node.type is Type.FLOAT and node.kind not in (Kind.ROUND, Kind.CALL):
             yield sites.mutation(fault, f"{name} times {{}}", [node], scaled, **_fitted(1.0, True))
     terms = [each for node in sites.of(Kind.ADD, Kind.SUBTRACT, Kind.FUNCTION, Kind.MAX) for each in node.args]

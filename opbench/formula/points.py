@@ -76,10 +76,18 @@ def _scaled_first(difference: Node) -> Node:
 
 def is_held(node: Node, fmt: Format) -> bool:
     """Whether the node only picks among values that the format holds already."""
-    while node.kind in MOVES:
-        node = node.args[0]
-    if node.kind in _SELECTING:
-        return all(is_held(each, fmt) for each in node.args if each.type is Type.FLOAT)
+    waiting, seen = [node], {node}
+    for each in waiting:
+        if each.kind in MOVES or each.kind in _SELECTING:
+            sources = {arg for arg in each.args if each.kind in MOVES or arg.type is Type.FLOAT} - seen
+            waiting += sources
+            seen |= sources
+        elif not _gives_held(each, fmt):
+            return False
+    return True
+
+
+def _gives_held(node: Node, fmt: Format) -> bool:
     if node.kind is Kind.CONSTANT:
         return not node.detail.any()
     source = node.detail if node.kind is Kind.LOAD else node.detail.format if node.kind is Kind.ROUND else None
@@ -144,13 +152,17 @@ def without_points(graph: Graph) -> Graph:
     return rewritten(graph, lambda old, node: node.args[0] if node.kind is Kind.MAY_ROUND else node)
 
 
-def _before_cast(node: Node, fmt: Format) -> Node:
+def _before_cast(root: Node, fmt: Format) -> Node:
     """Rounding to an output's dtype is the final cast, which the judge allows for."""
-    if node.kind is Kind.MAY_ROUND and node.detail.format.holds(fmt):
-        return _before_cast(node.args[0], fmt)
-    if node.kind in MOVES or node.kind is Kind.CONCATENATE:
-        return node.with_args(*(_before_cast(each, fmt) for each in node.args))
-    return node
+
+    def is_cast(node: Node) -> bool:
+        return node.kind is Kind.MAY_ROUND and node.detail.format.holds(fmt)
+
+    new = {node: node for node in ordered([root]) if not (is_cast(node) or node.kind in (*MOVES, Kind.CONCATENATE))}
+    for node in ordered([root], set(new)):
+        if node not in new:
+            new[node] = new[node.args[0]] if is_cast(node) else node.with_args(*(new[each] for each in node.args))
+    return new[root]
 
 
 def with_tables(graph: Graph) -> Graph:

@@ -23,7 +23,23 @@ def attention(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
+def rotated(x):
+    angles = torch.outer(torch.arange(4.0), 0.1 ** torch.arange(3))
+    turns = torch.polar(torch.ones_like(angles), angles)
+    return torch.view_as_real(torch.view_as_complex(x.reshape(2, 4, 3, 2)) * turns[None]).flatten(-2)
+
+
+def recurrence(x):
+    state, states = torch.zeros(2), torch.empty_like(x)
+    for step in range(len(x)):
+        states[step] = state = 0.5 * state + x[step]
+    return states
+
+
 CALLS = {
+    "complex": (rotated, [(2, 4, 6)]),
+    "loop": (recurrence, [(40, 2)]),
+    "decisions on products": (lambda x, w: ((x.tanh() @ w.tanh()).relu() @ w.T), [(4, 6), (6, 5)]),
     "activations": (lambda x: F.gelu(x) + F.silu(x) * F.softplus(x, 2) - F.mish(x) + F.elu(x), [(4, 6)]),
     "reductions": (lambda x: (x.var((0, 2)), x.logsumexp(1), x.norm(dim=0), x.amax(1), x.cumsum(1)), [(3, 4, 5)]),
     "sorting": (lambda x: (*x.topk(3), *x.sort(0, descending=True), *x.max(1), *x.median(1)), [(4, 6)]),

@@ -56,7 +56,8 @@ def _folded(x: Any, axis: int, indices: Any, new: Any, reduce: str, include_self
 
 
 def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
-    mask = np.broadcast_to(mask, x.shape).reshape(-1)
+    shape = np.broadcast_shapes(x.shape, mask.shape)
+    x, mask = np.broadcast_to(x, shape), np.broadcast_to(mask, shape).reshape(-1)
     return np.where(mask, np.take(source, np.maximum(mask.cumsum() - 1, 0)), x.reshape(-1)) if source.size else x
 
 

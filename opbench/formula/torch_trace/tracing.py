@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from opbench.formula.graph import Node
+from opbench.formula.torch_trace.dtypes import Casts
 from opbench.formula.torch_trace.lowering import (
     FUNCTIONALISE,
     LIBRARIES,
@@ -42,12 +43,13 @@ class Substituting(TorchFunctionMode):
 class Tracer:
     def __init__(self, marks_float32: bool) -> None:
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.lowering = Lowering(marks_float32)
+        self.lowering = Lowering(Casts(32 if marks_float32 else 16))
 
     def stand_in(self, node: Node, dtype: Any, strides: Sequence[int] | None = None, device: Any = "cpu") -> Any:
         with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(FUNCTIONALISE):
-            empty = torch.empty(node.shape, dtype=dtype, device="meta")
-            empty = empty if strides is None else empty.new_empty_strided(node.shape, strides)
+            shape = node.shape[: len(node.shape) - dtype.is_complex]
+            empty = torch.empty(shape, dtype=dtype, device="meta")
+            empty = empty if strides is None else empty.new_empty_strided(shape, strides)
             fake = FakeTensor(self._fakes, empty, torch.device(device))
         self.lowering.bind(fake, node)
         return torch._to_functional_tensor(fake)

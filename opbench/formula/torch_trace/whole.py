@@ -53,7 +53,15 @@ def _attention(
     return _OPS.attention(*(each.to(in_steps.dtype) for each in (query, key, value)), attn_mask, is_causal, scale)
 
 
-WHOLE = {
+def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
+    """PyTorch's own reads the labels to check them."""
+    if num_classes < 0:
+        return functional.one_hot(tensor)
+    return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+
+
+WHOLE: dict[Any, Any] = {
+    functional.one_hot: _one_hot,
     functional.scaled_dot_product_attention: _attention,
     marks.rounded: lambda x, dtype="": _OPS.rounded(x, dtype),
 }

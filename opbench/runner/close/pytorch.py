@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opbench.arrays.formats import Array
 from opbench.arrays.torch import is_torch
 from opbench.errors import CaseError, OpbenchError
 from opbench.formula.torch_trace.lowering import Unsupported
@@ -46,10 +47,15 @@ def _in_float64(question: Question) -> Answer:
         raise OpbenchError(explained(error, "the reference, in float64,")) from error
 
 
+def _stored(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    complex_ones = {name: each for name, each in tensors.items() if is_torch(each) and each.is_complex()}
+    return stored({**tensors, **{name: torch.view_as_real(each.resolve_conj()) for name, each in complex_ones.items()}})
+
+
 def _claim(call: Call, answer: Answer, actual: Mapping[str, Any], gradients: Mapping[str, Any]) -> Claim:
     expected = answer.outputs | {f"{name}.grad": answer.gradients[name] for name in gradients}
     actual = {**actual, **{f"{name}.grad": each.to_dense() for name, each in gradients.items()}}
-    return claim_of(call.reference, stored(answer.inputs or call.tensors()), expected, stored(actual))
+    return claim_of(call.reference, _stored(answer.inputs or call.tensors()), expected, _stored(actual))
 
 
 def _with_gradients(kernel: Any, call: Call, wanted: Collection[str], required: Collection[str]) -> Claim:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from opbench.arrays.torch import is_torch, torch_format
+from opbench.arrays.torch import is_torch
 from opbench.formula import nodes
+from opbench.formula.torch_trace.dtypes import real_form
 from opbench.formula.torch_trace.lowering import constant_of
 from opbench.formula.torch_trace.tracing import Substituting, Tracer, is_stand_in
 from opbench.runner.close import kernels
@@ -108,17 +109,17 @@ class _Run:
 
 def _traced(question: Question) -> tuple[Answer, bool]:
     """With whether its nodes hold no values of the caller's."""
-    formats = [torch_format(each.dtype, name) for name, each in question.given().items()]
+    formats = [real_form(each, name)[1] for name, each in question.given().items()]
     tracer = Tracer(marks_float32=working_dtype(formats).bits == 64)
 
     def stand_in(name: str, tensor: Any) -> Any:
-        node = nodes.tensor(name, tuple(tensor.shape), torch_format(tensor.dtype, name))
+        node = nodes.tensor(name, *real_form(tensor, name))
         return tracer.stand_in(node, tensor.dtype, tensor.stride(), tensor.device)
 
     run = _Run(question, stand_in, is_stand_in)
     with tracer.active(needs_gradients=question.upstream is not None or torch.is_grad_enabled()):
         outputs, gradients = (
-            {name: Expected(tracer.node(each), torch_format(each.dtype, name)) for name, each in tensors.items()}
+            {name: Expected(tracer.node(each), real_form(each, name)[1]) for name, each in tensors.items()}
             for tensors in run.results(Substituting(run.substitute))
         )
     return Answer(run.inputs, outputs, gradients), not tracer.lowering.has_read_values

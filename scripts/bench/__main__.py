@@ -1,4 +1,4 @@
-"""The benchmark behind docs/performance.md: python -m scripts.bench [scripts|shapes|small|many]... [--rounds N]"""
+"""The benchmark behind docs/performance.md: python -m scripts.bench [call|scripts|shapes|small|many]... [--rounds N]"""
 
 import argparse
 import compileall
@@ -100,7 +100,19 @@ def many_cases(commands, rounds):
     table(["Cases of [8, 256]", "`-j 1`, s", "`-j 2`, s", "Speed-up", "Peak MB"], rows)
 
 
-PARTS = {"scripts": against_scripts, "shapes": across_shapes, "small": one_small_case, "many": many_cases}
+def one_call(commands, rounds):
+    from scripts.bench import assert_close
+
+    table(assert_close.HEADERS, assert_close.rows(rounds))
+
+
+PARTS = {
+    "call": one_call,
+    "scripts": against_scripts,
+    "shapes": across_shapes,
+    "small": one_small_case,
+    "many": many_cases,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

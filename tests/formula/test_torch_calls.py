@@ -39,13 +39,16 @@ def recurrence(x):
 CALLS = {
     "complex": (rotated, [(2, 4, 6)]),
     "loop": (recurrence, [(40, 2)]),
-    "decisions on products": (lambda x, w: ((x.tanh() @ w.tanh()).relu() @ w.T), [(4, 6), (6, 5)]),
+    "decisions on products": (lambda x, w: (x.tanh() @ w.tanh()).relu() @ w.T, [(4, 6), (6, 5)]),
     "activations": (lambda x: F.gelu(x) + F.silu(x) * F.softplus(x, 2) - F.mish(x) + F.elu(x), [(4, 6)]),
     "reductions": (lambda x: (x.var((0, 2)), x.logsumexp(1), x.norm(dim=0), x.amax(1), x.cumsum(1)), [(3, 4, 5)]),
     "sorting": (lambda x: (*x.topk(3), *x.sort(0, descending=True), *x.max(1), *x.median(1)), [(4, 6)]),
     "views": (lambda x: torch.cat([x.flip(0).T, F.pad(x, (1, -3)).roll(1, 1)]).unfold(0, 3, 2).tril(), [(4, 6)]),
     "in place": (in_place, [(4, 6)]),
-    "gathers": (lambda x: (x.gather(1, LABELS[:, None]), F.embedding(LABELS, x.T), x[:, LABELS]), [(4, 6)]),
+    "gathers": (
+        lambda x: (x.gather(1, LABELS[:, None]), F.embedding(LABELS, x.T), x[:, LABELS], x[torch.eye(4, 6) > 0]),
+        [(4, 6)],
+    ),
     "scatters": (lambda x, y: (x.index_add(1, LABELS, y), x.scatter(1, y.argsort(1), y)), [(4, 6), (4, 4)]),
     "einsum": (lambda a, b: torch.einsum("bhsd,bhtd->bhst", a, b).softmax(-1) @ b, [(2, 3, 4, 5), (2, 3, 6, 5)]),
     "linear": (F.linear, [(2, 3, 8), (5, 8), (5,)]),

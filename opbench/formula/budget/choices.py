@@ -8,7 +8,7 @@ import numpy as np
 
 from opbench.arrays.formats import Array, round_to
 from opbench.formula.budget.bounded import Bounded, Model, plus
-from opbench.formula.graph import Kind, Node
+from opbench.formula.graph import ELEMENTWISE, Kind, Node
 from opbench.formula.values import RULES, gathered, on_grid
 
 _UPWARD = (Kind.MAXIMUM, Kind.MAX, Kind.SCAN_MAX)
@@ -122,7 +122,7 @@ def exact_elements(model: Model, node: Node, value: Array, *operands: Bounded) -
     tightened by it, because a kernel may rearrange the arithmetic that follows.
     """
     masks, first, fmt = [each.decisive_error == 0 for each in operands], operands[0].value, model.precision.compute
-    every: Any = reduce(np.logical_and, masks)
+    every: Any = reduce(np.logical_and, masks if node.kind in ELEMENTWISE else masks[:1])
     size = np.abs(value, dtype=np.float64)
 
     def is_held() -> Any:

@@ -41,6 +41,5 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 # These treat both parts of their one tensor alike.
 MOVES = frozenset(
-    "view _unsafe_view _reshape_alias expand squeeze unsqueeze alias detach clone _to_copy permute transpose t slice "
-    "select index index_select".split()
+    ["view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze", "alias", "detach", "clone", "_to_copy", "permute", "transpose", "t", "slice", "select", "index", "index_select"]
 )

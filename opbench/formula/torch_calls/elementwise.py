@@ -46,6 +46,11 @@ def power(base: Any, exponent: Any) -> Any:
         return 1 / stored_like(base, power(base, -exponent))
     if isinstance(exponent, int | float) and exponent in (0, 1, 3):
         return stored_like(base, base * base) * base if exponent == 3 else base if exponent else 1
+    # PyTorch's CPU kernel rounds a number to the tensor's dtype first.
+    base, exponent = (
+        stored_like(other, each) if isinstance(each, float) and each not in (0.5, 2) else each
+        for each, other in ((base, exponent), (exponent, base))
+    )
     return traced(base) ** exponent
 
 
@@ -102,6 +107,7 @@ picking(
         "clamp_min": np.maximum,
         "clamp_max": np.minimum,
         "hardtanh": lambda x, min_val=-1, max_val=1: np.clip(x, min_val, max_val),
+        "softshrink_backward hardshrink_backward": lambda dy, x, lambd: np.where(np.abs(x) <= lambd, 0.0, dy),
         "threshold_backward": lambda dy, x, threshold: np.where(x <= threshold, 0.0, dy),
     }
 )

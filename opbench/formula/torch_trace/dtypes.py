@@ -54,7 +54,9 @@ class Casts:
     def as_result(self, value: Any, tensor: Any, is_new: bool) -> Node:
         """In the tensor's shape and dtype. A value that is not new has its dtype's rounding behind it."""
         node, (shape, fmt) = node_of(value if tensor.numel() else 0), real_form(tensor)
-        if is_new or nodes.type_of(node) is not (Type.FLOAT if fmt.is_float else Type.BOOL if fmt == BOOL else Type.INTEGER):
+        if is_new or nodes.type_of(node) is not (
+            Type.FLOAT if fmt.is_float else Type.BOOL if fmt == BOOL else Type.INTEGER
+        ):
             # Beneath a reshape, which may then cancel against the next.
             node = nodes.reshape(self.to(node.args[0] if node.kind is Kind.RESHAPE else node, fmt), node.shape)
         return nodes.reshape(node, shape) if node.size == np.prod(shape) else nodes.broadcast(node, shape)

@@ -55,6 +55,13 @@ def _tensors(tree: Any) -> list[Any]:
     return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
+def _picks_wider_values(op: Any, args: Sequence[Any], result: Any) -> bool:
+    """Among the tensors of the result's kind and the numbers that are no sizes."""
+    numbers = [each for each, own in zip(args, op._schema.arguments, strict=False) if "number" in str(own.type)]
+    tensors = [each for each in _tensors(args) if each.is_floating_point() == result.is_floating_point()]
+    return any(is_narrowed(each, torch_format(result.dtype)) for each in (*numbers, *tensors))
+
+
 def constant_of(tensor: Any) -> Node:
     with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(FUNCTIONALISE):
         return nodes.constant(exact(from_torch(torch.view_as_real(tensor) if tensor.is_complex() else tensor)))
@@ -119,6 +126,8 @@ class Lowering(TorchDispatchMode):
             raise error if isinstance(error, Unsupported) else Unsupported(str(error), self._place) from None
 
     def _lowered(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is _ATEN.index.Tensor:
+            args = args[0], [part for each in args[1] for part in self._as_indices(each)]
         rule, operands = _rule(op), _tensors((args, kwargs))
         is_about_complex = op.overloadpacket in (_ATEN.view_as_complex, _ATEN.complex, _ATEN.polar)
         is_about_complex |= any(each.is_complex() for each in operands)
@@ -141,11 +150,16 @@ class Lowering(TorchDispatchMode):
             values = self._applied(op, rule, args, kwargs, made[0]) if any(each.numel() for each in made) else 0
             values = values if isinstance(values, tuple | list) else [values] * len(results)
             for tensor, value in (each for each in zip(results, values, strict=True) if each[0] is not None):
-                # Even an operator that only picks narrows a Python number or a wider tensor.
-                fmt = torch_format(tensor.dtype)
-                is_new = rule.rounds or not operands or any(is_narrowed(each, fmt) for each in (*args, *operands))
+                is_new = rule.rounds or not operands or _picks_wider_values(op, args, tensor)
                 self.bind(tensor, self._casts.as_result(value, tensor, is_new))
         return result
+
+    def _as_indices(self, index: Any) -> Any:
+        """A mask with real values picks a number of elements that is known."""
+        if index is None or isinstance(index, FakeTensor) or index.dtype != torch.bool:
+            return [index]
+        with self:
+            return index.nonzero().unbind(1)
 
     def _applied(self, op: Any, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any], first: Any) -> Any:
         is_pointwise, fmt = torch.Tag.pointwise in op.tags, torch_format(first.dtype)

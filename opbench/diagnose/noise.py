@@ -46,7 +46,7 @@ def _sampled_errors(excerpt: Excerpt, mutation: Mutation, samples: int) -> Array
 
 
 def _explained(errors: Array, samples: Array, deviations: Array) -> float:
-    """The share of the errors that a mix of the samples gives, line by line: all, if a line has few sources of error."""
+    """The share of the errors that a mix of the samples gives in each line: all, if it has few sources of error."""
     basis, target = np.moveaxis(samples / deviations, 0, -1), (errors / deviations)[..., None]
     left = target - basis @ (np.linalg.pinv(basis, 1e-3) @ target)
     return float(1 - np.square(left).sum() / np.square(target).sum())

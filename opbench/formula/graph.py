@@ -100,6 +100,8 @@ class Point(NamedTuple):
     truncates: bool = False
     # Only under `precision.statistics: storage`.
     is_statistic: bool = False
+    # Only where a product's operands may round too.
+    is_operand: bool = False
 
 
 class Accumulator(NamedTuple):

@@ -128,6 +128,7 @@ def with_points(graph: Graph, precision: Precision, dtype: Format, formats: dict
         if node.kind is Kind.MAY_ROUND:
             fmt = node.detail.format or dtype
             is_off = node.detail.is_statistic and Kept.STORAGE not in (precision.statistics, precision.intermediates)
+            is_off |= node.detail.is_operand and precision.matmul == Operands.COMPUTE
             if is_off or not fmt.is_float or fmt.holds(precision.compute) or is_held(node.args[0], fmt):
                 return node.args[0]
             return replace(node, detail=node.detail._replace(format=fmt, truncates=precision.truncates))

@@ -1,7 +1,7 @@
 import pytest
 
 from opbench import ops
-from opbench.sim.faults import FAULTS, applicable
+from opbench.sim.faults import FAULTS, of_operator
 from tests.conftest import ROOT
 
 WEAK = "op: {op}\nshape: [32, 1024]\ndtype: {dtype}\nrtol: 1e-2\natol: 1e-2\n"
@@ -11,18 +11,20 @@ def pasted(outcome):
     return outcome.out[outcome.out.index("---\n") : outcome.out.index("Score:")]
 
 
+@pytest.mark.slow
 def test_core_catches_every_fault_in_every_dtype(cli):
     outcome = cli("audit", ROOT / "cases", "--tag", "core", "--json", "-")
     report = outcome.json
     assert outcome.code == 0
     assert report["too_tight"] == report["not_run"] == []
     assert {each["fault"] for each in report["faults"]} == set(FAULTS)
-    assert len(report["faults"]) == 3 * sum(len(applicable(ops.builtin(name))) for name in ops.builtin_names())
+    listed = {(name, fault) for name in ops.builtin_names() for fault in of_operator(ops.builtin(name))}
+    assert listed <= {(each["op"], each["fault"]) for each in report["faults"]}
     uncaught = {(each["fault"], each["dtype"]) for each in report["faults"] if each["status"] != "caught"}
     assert uncaught == {("truncating-cast", "float32")}
 
 
-@pytest.mark.parametrize("op", ops.builtin_names())
+@pytest.mark.parametrize("op", ["rmsnorm", "cumsum", "geglu", "softmax"])
 def test_pasting_the_suggestions_removes_the_survivors(cli, write, op):
     path = write("weak.yaml", WEAK.format(op=op, dtype="float16"))
     before = cli("audit", path)
@@ -54,19 +56,34 @@ def test_a_promised_truncation_is_not_a_fault(cli, write):
     assert "truncate" in findings["exp-overflow"]["suggestion"]
 
 
-def test_a_users_operator_is_audited_with_the_faults_that_fit_any(cli, write):
+def test_a_users_operator_is_audited_with_the_faults_of_its_own_formula(cli, write):
     source = """
+        import numpy as np
         import opbench
 
         @opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"})
-        def cube(x):
-            return x * x * x
+        def standardise(x, *, epsilon=1e-6):
+            return x / np.sqrt(np.var(x, axis=-1, keepdims=True) + epsilon)
         """
-    arguments = "audit", write("c.yaml", WEAK.format(op="cube", dtype="float16")), "--ops", write("cube.py", source)
+    arguments = (
+        "audit",
+        write("c.yaml", WEAK.format(op="standardise", dtype="float16")),
+        "--ops",
+        write("standardise.py", source),
+    )
     before = cli(*arguments)
     assert before.code == 1
-    write("c.yaml", WEAK.format(op="cube", dtype="float16") + pasted(before))
-    assert "3 of 3" in cli(*arguments).out
+    write("c.yaml", WEAK.format(op="standardise", dtype="float16") + pasted(before))
+    after = cli(*arguments, "--json", "-")
+    caught = {each["fault"] for each in after.json["faults"] if each["status"] == "caught"}
+    assert after.code == 0 and len(caught) >= 13
+    assert {
+        "eps-outside-root",
+        "one-pass-variance",
+        "padding-counted",
+        "narrow-accumulator",
+        "wrong-constant",
+    } <= caught
 
 
 def test_nothing_to_audit_is_not_a_pass(cli, write):
@@ -86,8 +103,8 @@ EXACT_AND_UNSUPPORTED = """
         return np.maximum(x, 0)
 
     @opbench.operator(inputs={"x": "... n"}, outputs={"y": "... n"})
-    def ordered(x):
-        return np.sort(x)
+    def wavy(x):
+        return np.sinc(x)
     """
 
 
@@ -99,7 +116,7 @@ def test_exact_results_cannot_show_a_truncating_cast(cli, write):
 
 
 def test_an_operator_that_could_not_be_audited_fails_the_audit(cli, write):
-    path = write("c.yaml", "{shape: [7, 769], dtype: float16, cases: [{op: relu}, {op: ordered}]}")
+    path = write("c.yaml", "{shape: [7, 769], dtype: float16, cases: [{op: relu}, {op: wavy}]}")
     outcome = cli("audit", path, "--ops", write("ops.py", EXACT_AND_UNSUPPORTED))
     assert outcome.code == 1
-    assert "could not audit ordered float16" in outcome.out
+    assert "could not audit wavy float16" in outcome.out

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formula.marks import erf
+from opbench.formula.graph import Point
+from opbench.formula.marks import erf, may_round
 
 ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 CUBIC = 0.044715
 
 
-def softmax_and_log_sum(x: Any, axis: int = -1) -> tuple[Any, Any]:
+def softmax_and_log_sum(x: Any, axis: int = -1, point: Point | None = None) -> tuple[Any, Any]:
+    """`point` is how a kernel may round the sum whose logarithm it takes."""
     peak = x.max(axis=axis, keepdims=True)
     weights = np.exp(x - peak)
     total = weights.sum(axis=axis, keepdims=True)
-    return weights / total, peak + np.log(total)
+    return weights / total, peak + np.log(total if point is None else may_round(total, point))
 
 
 def gelu_tanh(z: Any) -> Any:

@@ -43,7 +43,8 @@ def _weights(q: Any, k: Any, scoring: Scoring) -> tuple[Any, Any, Any]:
         scores = scores + scoring.bias
     if scoring.visible is not None:
         scores = np.where(scoring.visible, scores, -np.inf)
-    p, lse = softmax_and_log_sum(scores)
+    # Some kernels add up the weights as rounded for the product.
+    p, lse = softmax_and_log_sum(scores, point=Point(is_exact_value=False, is_operand=True))
     if scoring.has_key is not None:
         p, lse = np.where(scoring.has_key, p, 0.0), np.where(scoring.has_key, lse, -np.inf)
     return p, lse, capped

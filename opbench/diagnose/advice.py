@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from enum import IntEnum, auto
 
 import numpy as np
 
@@ -19,6 +20,12 @@ from opbench.judge.verdicts import Comparison
 
 # How many times larger or smaller than the emulated errors a kernel's may be. It may round less often, or coarsely.
 _LARGER, _SMALLER = 4, 20
+
+
+class _Fit(IntEnum):
+    SAME_VALUES = auto()
+    SAME_SIZE = auto()
+    NONE = auto()
 
 
 def _changes(problem: Problem, cause: str | None) -> Iterator[dict[str, str]]:
@@ -51,13 +58,16 @@ def _size(excerpt: Excerpt, actual: Array) -> float:
     return float(np.sqrt(np.square(np.nan_to_num(beyond, posinf=1e6)).mean()))
 
 
-def _reproduces(excerpt: Excerpt, precision: Precision) -> bool:
-    """Whether the formula, run in this precision, errs about as much as the kernel does."""
+def _fit(excerpt: Excerpt, precision: Precision) -> _Fit:
+    """How the formula, run in this precision, compares with the kernel."""
     if precision.saturates != excerpt.problem.precision.saturates:
-        return any((np.abs(excerpt.expected[:, span]) > fmt.largest).any() for span, fmt in excerpt.by_output())
+        overflows = any((np.abs(excerpt.expected[:, span]) > fmt.largest).any() for span, fmt in excerpt.by_output())
+        return _Fit.SAME_VALUES if overflows else _Fit.NONE
     values = excerpt.evaluate(promised(excerpt.problem, excerpt.graph, precision), Emulation(precision))
+    if excerpt.within(values, excerpt.bound).all():
+        return _Fit.SAME_VALUES
     emulated, own = _size(excerpt, excerpt.rounded(values, precision.truncates)), _size(excerpt, excerpt.actual)
-    return emulated / _SMALLER <= own <= emulated * _LARGER
+    return _Fit.SAME_SIZE if emulated / _SMALLER <= own <= emulated * _LARGER else _Fit.NONE
 
 
 def looser_precision(case: Case, problem: Problem, actual: Mapping[str, Array], result: CaseResult) -> dict[str, str]:
@@ -66,10 +76,12 @@ def looser_precision(case: Case, problem: Problem, actual: Mapping[str, Array], 
         excerpt = next(excerpts(problem, actual, result.outputs), None)
         if excerpt is None or excerpt.cost(excerpt.graph, is_fresh=True) > 8 * AFFORDABLE:
             return {}
-        for change in _changes(problem, result.causes[0].name if result.causes else None):
-            precision = Precision.stated({**case.stated_precision, **change}, problem.dtype)
-            if precision == problem.precision or not _reproduces(excerpt, precision):
-                continue
+        changes = list(_changes(problem, result.causes[0].name if result.causes else None))
+        precisions = [Precision.stated({**case.stated_precision, **change}, problem.dtype) for change in changes]
+        fits = [_Fit.NONE if each == problem.precision else _fit(excerpt, each) for each in precisions]
+        for fit, change, precision in sorted(zip(fits, changes, precisions, strict=True), key=lambda each: each[0]):
+            if fit is _Fit.NONE:
+                break
             changed = Comparison(replace(problem, precision=precision), actual, case.tolerances)
             if changed.passes() and not changed.verdict().warnings:
                 return change

@@ -13,7 +13,7 @@ from opbench.diagnose.matching import cause_at
 from opbench.formula.budget.looks import sample_scales
 from opbench.formula.emulation import Emulation
 from opbench.formula.faults import Fault
-from opbench.formula.graph import ADDS_UP, Kind, ordered
+from opbench.formula.graph import ADDS_UP, Kind, behind, ordered
 from opbench.formula.mutations.sites import Evidence, Mutation
 from opbench.judge.results import Cause
 
@@ -112,6 +112,14 @@ def _was_replayed(excerpt: Excerpt, mutation: Mutation) -> bool:
     return not any(node.detail.format for node in narrow)
 
 
+def _would_have_matched(excerpt: Excerpt, mutation: Mutation) -> bool:
+    """Only a rounding of something that kernels compute each in their own way can escape its replay."""
+    if mutation.fault is Fault.NARROW_OPERANDS:
+        products = [node for node in ordered(excerpt.graph.values()) if node.kind is Kind.MATMUL]
+        return all(behind(each).kind is Kind.LOAD for node in products for each in node.args)
+    return mutation.fault in (Fault.NARROW_INTERMEDIATE, Fault.NARROW_SQUARES)
+
+
 def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cause]:
     """The fault whose sampled errors are likeliest to be the kernel's, if clearly so and if they look alike."""
     excerpt = excerpt if excerpt.is_totals else excerpt.take(excerpt.worst_lines(1 << 14, 128))
@@ -130,7 +138,7 @@ def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cau
     margin = max(8, usable.sum() / 100) * (max(usable.shape[1] / 10, 1) if _is_by_lines(excerpt) else 1)
     # What could have been replayed has been already, and must do clearly better to be believed now.
     scores.sort(key=lambda each: 2 * margin * _was_replayed(excerpt, each.mutation) - each.likelihood)
-    if not scores or not (best := scores[0]).fits:
+    if not scores or not (best := scores[0]).fits or _would_have_matched(excerpt, best.mutation):
         return []
     for rival in (each for each in scores if each.mutation.fault is not best.mutation.fault):
         if best.likelihood - rival.likelihood < margin and _was_replayed(excerpt, rival.mutation) <= _was_replayed(

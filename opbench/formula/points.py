@@ -31,10 +31,18 @@ def squared(node: Node) -> Node | None:
     return node.args[0] if node.kind is Kind.MULTIPLY and node.args[0] is node.args[1] else None
 
 
+def unguarded(node: Node) -> Node:
+    """Behind moves and marks, and behind a constant that stands in where a value is masked, infinite or zero."""
+    node = behind(node)
+    choices = node.args[-2:] if node.kind in (Kind.WHERE, Kind.MAXIMUM) else ()
+    computed = [each for each in choices if behind(each).kind is not Kind.CONSTANT]
+    return unguarded(computed[0]) if len(computed) == 1 else node
+
+
 def _minus_own(node: Node, reduction: Kind) -> Node | None:
     """x, if this node is x minus that reduction of x."""
     node = behind(node)
-    if node.kind is not Kind.SUBTRACT or (statistic := behind(node.args[1])).kind is not reduction:
+    if node.kind is not Kind.SUBTRACT or (statistic := unguarded(node.args[1])).kind is not reduction:
         return None
     x = behind(node.args[0])
     return node.args[0] if behind(statistic.args[0]) in (x, *x.args[:1]) else None
@@ -48,8 +56,13 @@ def variance_of(node: Node) -> Node | None:
 
 def scores_of(node: Node) -> Node | None:
     """x, if this node is exp(x - max(x))."""
-    node = behind(node)
+    node = unguarded(node)
     return _minus_own(node.args[0], Kind.MAX) if node.kind is Kind.FUNCTION and node.detail == "exp" else None
+
+
+def peak_of(weights: Node) -> Node:
+    """The maximum in exp(x - max(x))."""
+    return unguarded(behind(unguarded(weights).args[0]).args[1])
 
 
 def is_softmax(node: Node) -> bool:

@@ -80,10 +80,9 @@ def ranks(model: Model, node: Node, value: Array, keys: Bounded) -> Bounded:
 
     def admits(indices: Array) -> Array:
         order = np.argsort(indices, axis)
-        repeats = np.zeros(indices.shape, bool)
-        np.put_along_axis(
-            repeats, order, np.diff(np.take_along_axis(indices, order, axis), axis=axis, prepend=-1) == 0, axis
-        )
+        in_order, repeats = np.take_along_axis(indices, order, axis), np.zeros(indices.shape, bool)
+        as_last, as_next = np.diff(in_order, axis=axis, prepend=-1) == 0, np.diff(in_order, axis=axis, append=-1) == 0
+        np.put_along_axis(repeats, order, as_last | as_next, axis)
         inside = (indices >= 0) & (indices < node.length)
         return np.asarray(inside & ~repeats & ties(at(np.where(inside, indices, 0)), own))
 

@@ -24,6 +24,7 @@ _KINDS = (
     arrangement.masks,
     arrangement.head_mappings,
     arrangement.missing_terms,
+    arrangement.missing_parts,
     constants.ignored_attributes,
     sums.uncounted,
     narrowing.casts,

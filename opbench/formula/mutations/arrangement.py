@@ -40,6 +40,9 @@ def exchanges(sites: Sites) -> Iterator[Mutation]:
     for group in list(runs(list(swaps)))[::-1]:
         changes = {node: change for which in group for node, change in swaps[which].items()}
         yield sites.mutation(fault, f"{' and '.join(group)} in each other's place", changes)
+    for node in (each for each in sites.users if each.kind is Kind.RESHAPE and each.shape[-1:] == (2,)):
+        description = f"the pairs of {noun(node)} read in each other's place"
+        yield sites.mutation(fault, description, [node], lambda node, _: np.flip(Traced(node), -1), is_plantable=False)
     # A gate and a value may be two tensors.
     loads = sites.of(Kind.LOAD)
     if len(loads) == 2 and loads[0].shape == loads[1].shape and sites.of(Kind.FUNCTION) and not sites.of(*ADDS_UP):
@@ -77,6 +80,16 @@ def missing_terms(sites: Sites) -> Iterator[Mutation]:
         if is_sum and node.args[0].kind in (Kind.ADD, Kind.SUBTRACT):
             yield sites.mutation(
                 Fault.TERM_MISSING, "the formula without two terms", [node], lambda node, _: arg(node.args[0])
+            )
+
+
+def missing_parts(sites: Sites) -> Iterator[Mutation]:
+    """One of the parts that are joined and then added to something."""
+    for node in sites.of(Kind.CONCATENATE):
+        for part in node.args if len(node.args) == 2 and node not in sites.outputs else ():
+            change = swapping_in(part, lambda *_: 0.0)
+            yield sites.mutation(
+                Fault.TERM_MISSING, "the formula without one half of a term", [node], change, is_plantable=False
             )
 
 

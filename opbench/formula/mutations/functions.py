@@ -17,7 +17,7 @@ from opbench.formula.graph import Kind, Node, behind, ordered
 from opbench.formula.marks import erf, on_grid
 from opbench.formula.mutations.constants import noun
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs
-from opbench.formula.points import logistic_exponent, scores_of
+from opbench.formula.points import logistic_exponent, peak_of, scores_of
 from opbench.formula.traced import Traced
 
 _BITS = (9, 10, 11, 8, 12)
@@ -28,7 +28,7 @@ def _unshifted(sites: Sites, weights: Node, fmt: Format, flushes: bool, by_recip
         held = on_grid(Traced(node), fmt)
         return np.where(held < fmt.smallest_normal, 0.0, held) if flushes else held
 
-    changes: dict[Node, Change] = {weights: exp, behind(behind(weights.args[0]).args[1]): lambda node, _: 0.0}
+    changes: dict[Node, Change] = {weights: exp, peak_of(weights): lambda node, _: 0.0}
     for user in sites.consumers(weights):
         if user.kind is Kind.SUM:
             changes[user] = lambda node, _: on_grid(Traced(node), FLOAT32)

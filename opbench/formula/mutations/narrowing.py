@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ def narrowed(fmt: Format, node: Node, number: Any = None, direction: str = "near
 
 
 def squares(sites: Sites) -> Iterator[Mutation]:
-    for total in (node for node in sites.of(Kind.SUM, Kind.MEAN) if squared(node.args[0])):
-        square = behind(total.args[0])
+    for square in filter(squared, sites.of(Kind.MULTIPLY)):
+        total = next((user for user in sites.consumers(square) if user.kind in (Kind.SUM, Kind.MEAN)), None)
         for fmt in sites.formats:
             ways = {
                 f"squares held in {fmt.name}": partial(narrowed, fmt),
@@ -39,8 +40,8 @@ def squares(sites: Sites) -> Iterator[Mutation]:
                     np.minimum(Traced(node), FLOAT16.largest), FLOAT16
                 )
             for description, change in ways.items():
-                yield sites.mutation(Fault.NARROW_SQUARES, description, [square], change)
-            if variance_of(total):
+                yield sites.mutation(Fault.NARROW_SQUARES, description, [square], change, is_plantable=bool(total))
+            if total and variance_of(total):
                 description = f"E[x^2] - E[x]^2 with x^2 held in {fmt.name}"
                 yield sites.mutation(
                     Fault.NARROW_SQUARES,
@@ -86,6 +87,17 @@ def operands(sites: Sites) -> Iterator[Mutation]:
                 )
 
 
+def _is_chain(node: Node) -> bool:
+    return node.kind in (Kind.MULTIPLY, Kind.DIVIDE) and node.args[0].kind is Kind.MULTIPLY
+
+
+def _regrouped(fmt: Format, node: Node, place: int) -> Any:
+    """(a * b) * c as a kernel may have it: a * rounded(b * c)."""
+    pair, last = node.args
+    inner = arg(pair, place) * Traced(last) if node.kind is Kind.MULTIPLY else arg(pair, place) / Traced(last)
+    return arg(pair, 1 - place) * on_grid(inner, fmt)
+
+
 def _by_log_sum(fmt: Format, softmax: Node, number: None) -> Any:
     """As a backward pass makes the weights again from what the forward pass saved."""
     difference = behind(behind(softmax.args[0]).args[0])
@@ -116,6 +128,11 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
                 yield sites.mutation(
                     fault, f"{description} here", [user], swapping_in(node, narrow), is_plantable=False
                 )
+        for node in (each for each in computed if _is_chain(each)):
+            description = f"a product of two of these three factors rounded to {fmt.name}"
+            yield sites.mutation(
+                fault, description, [node], partial(_regrouped, fmt), numbers=[0, 1], is_plantable=False
+            )
         for weights in filter(is_softmax, sites.of(Kind.DIVIDE)):
             for group in runs(sites.users[weights]):
                 change = swapping_in(weights, partial(_by_log_sum, fmt))
@@ -124,6 +141,7 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
         groups = [(f"{noun(node)} rounded", [node]) for node in loads + tables]
         groups += [
             ("the functions' results rounded", sites.of(Kind.FUNCTION)),
+            *((f"{noun(a)} and {noun(b)} rounded", [a, b]) for a, b in pairwise(loads) if a.size == b.size),
             ("the inputs rounded", loads),
             ("every step rounded", computed),
             ("every value rounded", loads + computed),

@@ -10,7 +10,7 @@ from opbench.formula import nodes
 from opbench.formula.faults import Fault
 from opbench.formula.graph import ELEMENTWISE, Kind, Node, Type, behind, ordered
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs, swapping_in, tile_sizes
-from opbench.formula.points import scores_of, squared, variance_of
+from opbench.formula.points import peak_of, scores_of, squared, variance_of
 from opbench.formula.traced import Traced, node_of
 
 
@@ -23,8 +23,11 @@ def by_length(found: Sequence[Node]) -> dict[int, list[Node]]:
 
 
 def _is_mean(sites: Sites, node: Node) -> bool:
-    numbers = [number_in(each) for user in sites.consumers(node) for each in user.args]
-    return node.kind is Kind.MEAN or any(each in (node.length, 1 / max(node.length, 1)) for each in numbers)
+    """A sum counts as one if the formula has its count, or the root of that, to divide by."""
+    count = max(node.length, 1)
+    forms = (count, 1 / count, count**0.5, count**-0.5)
+    is_divided = count > 1 and any(number_in(each) in forms for each in sites.of(Kind.CONSTANT))
+    return node.kind is Kind.MEAN or (is_divided and not scores_of(node.args[0]) and node not in sites.outputs)
 
 
 def _over(node: Node, count: int) -> Any:
@@ -104,7 +107,7 @@ def _padded(with_terms: bool, with_count: bool, node: Node, padded: int) -> Any:
 
 
 def paddings(sites: Sites) -> Iterator[Mutation]:
-    peaks = [node for node in sites.of(Kind.MAX) if any(user.kind is Kind.SUBTRACT for user in sites.consumers(node))]
+    peaks = [peak_of(node) for node in sites.of(Kind.FUNCTION) if scores_of(node)]
     for length, found in by_length(sites.of(Kind.SUM, Kind.MEAN)).items():
         # A plain sum of zeros is zero, and so is one of products with them.
         found = [node for node in found if _is_mean(sites, node) or scores_of(node.args[0]) or variance_of(node)]
@@ -120,6 +123,13 @@ def paddings(sites: Sites) -> Iterator[Mutation]:
                     each: partial(_padded, with_terms, with_count and is_mean[each]) for each in group
                 }
                 if any(scores_of(node.args[0]) for node in group):
+                    yield sites.mutation(
+                        Fault.PADDING_COUNTED,
+                        description,
+                        dict(changes),
+                        numbers=padded_lengths(length),
+                        is_plantable=False,
+                    )
                     changes |= {node: partial(_padded, True, False) for node in peaks if node.length == length}
                 yield sites.mutation(Fault.PADDING_COUNTED, description, changes, numbers=padded_lengths(length))
 
@@ -182,7 +192,7 @@ def scans(sites: Sites) -> Iterator[Mutation]:
 def _unrescaled(weights: Node, tile: int) -> Any:
     """Each weight against the maximum as it stood at the end of its own tile."""
     difference = behind(weights.args[0])
-    scores, peak = arg(difference), behind(difference.args[1])
+    scores, peak = arg(difference), peak_of(weights)
     ends = np.minimum((np.arange(peak.length) // tile + 1) * tile, peak.length) - 1
     so_far = np.take(np.maximum.accumulate(scores, peak.axis), ends, peak.axis)
     return np.exp(scores - np.where(np.isinf(so_far), 0.0, so_far))
@@ -191,7 +201,7 @@ def _unrescaled(weights: Node, tile: int) -> Any:
 def _split_apart(weights: Node, tile: int) -> Any:
     """Each weight against the maximum of its own part of the row."""
     difference = behind(weights.args[0])
-    peak = behind(difference.args[1])
+    peak = peak_of(weights)
     scores = np.moveaxis(arg(difference), peak.axis, -1)
     padded = np.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(0, -peak.length % tile)], constant_values=-np.inf)
     peaks = padded.reshape(*scores.shape[:-1], padded.shape[-1] // tile, tile).max(axis=-1)
@@ -201,7 +211,7 @@ def _split_apart(weights: Node, tile: int) -> Any:
 
 def missing_rescales(sites: Sites) -> Iterator[Mutation]:
     for weights in filter(scores_of, sites.of(Kind.FUNCTION)):
-        length = behind(behind(weights.args[0]).args[1]).length
+        length = peak_of(weights).length
         tiles = [64, *(tile for tile in (1, *tile_sizes()[1:]) if tile < length and tile.bit_count() == 1)]
         totals = [user for user in sites.users[weights] if user.kind is Kind.SUM]
         others = [user for user in sites.users[weights] if user not in totals]

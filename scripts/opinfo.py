@@ -16,8 +16,8 @@ import opbench
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_SAMPLE = 20_000
-# Their results are whatever the memory held.
-UNDEFINED = ("empty", "new_empty", "resize", "nn.functional.max_unpool")
+# Their results are whatever the memory held, or they need a GPU.
+LEFT_OUT = ("empty", "new_empty", "resize", "nn.functional.max_unpool", "jiterator")
 
 
 class Outcome(StrEnum):
@@ -98,7 +98,7 @@ def samples_of(info, dtype, grad, count):
 def judge_operator(info, grad, count):
     """The worst outcome over the three dtypes, with its dtype and message."""
     offered = info.supported_backward_dtypes("cpu") if grad else info.supported_dtypes("cpu")
-    if not set(DTYPES) <= offered or (grad and not info.supports_autograd) or info.name.startswith(UNDEFINED):
+    if not set(DTYPES) <= offered or (grad and not info.supports_autograd) or info.name.startswith(LEFT_OUT):
         return Outcome.ABSENT, ""
     worst = Outcome.ABSENT, ""
     for dtype in DTYPES:

@@ -88,7 +88,7 @@ def _slot(shape: Shape, dtype: str) -> Slot:
 
 def _slots(entry: Entry, shapes: Shapes, dtype: Format, attributes: Attributes) -> dict[str, Slot] | None:
     """None, once reported, if the operator cannot take the shapes that the case chose for its inputs."""
-    slots, chosen = {}, []
+    slots, chosen = dict[str, Slot](), []
     for role, tensors in (("inputs", entry.inputs), ("outputs", entry.op.outputs)):
         for tensor in tensors:
             given = entry.under(role, tensor.name)

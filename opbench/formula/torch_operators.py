@@ -40,7 +40,7 @@ def _gradients(op: Operator, arguments: dict[str, Any]) -> tuple[Any, ...]:
     seeds = [upstream[name].reshape(each.shape) for name, each in flowing.items()]
     found = torch.autograd.grad(list(flowing.values()), leaves, seeds, materialize_grads=True)
     zeros = {name: torch.zeros_like(each) for name, each in given.items()}
-    return tuple((zeros | found).get(each.name, torch.zeros(())) for each in op.inputs)  # type: ignore[operator]
+    return tuple((zeros | found).get(each.name, torch.zeros(())) for each in op.inputs)
 
 
 def _shapes(forward: Operator, op: Operator, shape: Shape, attributes: Attributes, sizes: Mapping[str, int]) -> Shapes:

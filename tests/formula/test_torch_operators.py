@@ -1,5 +1,7 @@
 """Operators whose formula is written in PyTorch."""
 
+import re
+
 import pytest
 
 import opbench
@@ -67,11 +69,11 @@ def test_hand_written_gradients_pass_and_wrong_ones_fail(folder):
         opbench.check(module.gated.backward, wrong, shape=[5, 64], beta=1.5, **case)
 
 
-@pytest.mark.parametrize("command", [["golden", "update"], ["audit", "--op", "gated_backward"]])
-def test_other_commands_take_them(folder, command, capsys):
-    code = invoke([*command, "cases.yaml", "--ops", "ops.py", "--id", "*-float32-*"])
-    printed = capsys.readouterr()
-    assert code == 0, printed
+def test_goldens_and_audit_take_them(folder, capsys):
+    chosen = ["cases.yaml", "--ops", "ops.py", "--op", "gated_backward", "--id", "*-float32-3x64"]
+    assert [invoke(["golden", action, *chosen]) for action in ("update", "check")] == [0, 0]
+    invoke(["audit", *chosen])
+    assert re.search(r"Score: [1-9]\d* of", capsys.readouterr().out)
 
 
 def test_an_unsupported_operator_runs_only_under_a_stated_tolerance():

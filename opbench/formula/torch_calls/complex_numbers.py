@@ -40,6 +40,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "exp": _exp,
 }
 # These treat both parts of their one tensor alike.
-MOVES = frozenset(
-    ["view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze", "alias", "detach", "clone", "_to_copy", "permute", "transpose", "t", "slice", "select", "index", "index_select"]
-)
+MOVES = (
+    "view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze", "alias", "detach", "clone", "_to_copy",
+    "permute", "transpose", "t", "slice", "select", "index", "index_select",
+)  # fmt: skip

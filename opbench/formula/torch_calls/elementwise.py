@@ -70,6 +70,10 @@ def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
     return np.where(z > threshold, x, scaled(np.log1p(np.exp(np.minimum(z, threshold))), 1 / beta))
 
 
+def _sigmoid_backward(dy: Any, y: Any) -> Any:
+    return stored_like(y, dy * stored_like(y, 1 - y)) * y
+
+
 def _silu_backward(dy: Any, x: Any) -> Any:
     return dy * sigmoid(x) * (1 + x * (1 - sigmoid(x)))
 
@@ -87,6 +91,9 @@ computing(
         "round": lambda x, decimals=0: np.round(x, decimals),
         "lerp": lambda start, end, weight: start + weight * (end - start),
         "sigmoid": sigmoid,
+        "sigmoid_backward": _sigmoid_backward,
+        "tanh_backward": lambda dy, y: dy * stored_like(y, 1 - stored_like(y, y * y)),
+        "xlogy": lambda x, y: np.where((traced(x) == 0) & ~np.isnan(y), 0.0, x * stored_like(x, np.log(traced(y)))),
         "silu": lambda x: x / (1 + np.exp(-x)),
         "silu_backward": _silu_backward,
         "softplus": _softplus,

@@ -67,14 +67,14 @@ def constant_of(tensor: Any) -> Node:
         return nodes.constant(exact(from_torch(torch.view_as_real(tensor) if tensor.is_complex() else tensor)))
 
 
-class Lowering(TorchDispatchMode):
+class Lowering(TorchDispatchMode):  # type: ignore[misc]
     """Sits below autograd and functionalisation, so it sees gradients too, and nothing in place.
 
     A tensor that depends on an input is fake. The others are real, so sizes and masks can be made of them.
     """
 
     def __init__(self, casts: Casts) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._outer_casts = casts
         # By id. Each tensor is kept, so that no other gets its id.
         self._nodes: dict[int, tuple[Any, Node]] = {}

@@ -26,7 +26,7 @@ from opbench.formula.torch_trace.whole import WHOLE
 _READS_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr)
 
 
-class Substituting(TorchFunctionMode):
+class Substituting(TorchFunctionMode):  # type: ignore[misc]
     """Hands every PyTorch call `substitute(tensor)` in place of each tensor."""
 
     def __init__(self, substitute: Callable[[Any], Any]) -> None:
@@ -55,7 +55,7 @@ class Tracer:
         return torch._to_functional_tensor(fake)
 
     def node(self, tensor: Any) -> Node:
-        torch._sync(tensor)  # type: ignore[no-untyped-call]
+        torch._sync(tensor)
         return self.lowering.node(torch._from_functional_tensor(tensor))
 
     @contextmanager
@@ -65,9 +65,10 @@ class Tracer:
             for context in (
                 torch.inference_mode(False),
                 torch.enable_grad() if needs_gradients else torch.no_grad(),
+                torch.random.fork_rng([], device_type="cpu"),
                 sdpa_kernel(SDPBackend.MATH),
                 torch.backends.cudnn.flags(enabled=False),
-                torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),  # type: ignore[no-untyped-call]
+                torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
                 torch.autograd.set_multithreading_enabled(False),
                 torch.autograd._force_original_view_tracking(True),
                 _functionalising(),

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from opbench.formula import marks
 
-_LIBRARY = torch.library.Library("opbench", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("opbench", "DEF")
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float scale"
 _OPS = torch.ops.opbench
 
@@ -19,7 +19,7 @@ for _schema, _empty_result in {
     ),
     "rounded(Tensor x, str dtype) -> Tensor": lambda x, dtype: x.clone(),
 }.items():
-    _LIBRARY.impl(_LIBRARY.define(_schema), _empty_result, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(_LIBRARY.define(_schema), _empty_result, "CompositeExplicitAutograd")
 
 
 def _keep_inputs(ctx: Any, inputs: Any, output: Any) -> None:

@@ -16,7 +16,7 @@ def strided_copy(tensor: Any) -> Any:
     return tensor.detach().new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-class _Copy(torch.autograd.Function):
+class _Copy(torch.autograd.Function):  # type: ignore[misc]
     """Its result is no leaf, so a kernel may overwrite it."""
 
     @staticmethod
@@ -29,7 +29,7 @@ class _Copy(torch.autograd.Function):
 
 
 def tracked_copy(leaf: Any) -> Any:
-    return _Copy.apply(leaf)  # type: ignore[no-untyped-call]
+    return _Copy.apply(leaf)
 
 
 def modules_of(function: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from opbench.arrays.torch import is_torch
 from opbench.formula import nodes
 from opbench.formula.torch_trace.dtypes import real_form
-from opbench.formula.torch_trace.lowering import constant_of
+from opbench.formula.torch_trace.lowering import constant_of, users_line
 from opbench.formula.torch_trace.tracing import Substituting, Tracer, is_stand_in
 from opbench.runner.close import kernels
 from opbench.runner.close.claim import Expected, check_names, check_shape, working_dtype
@@ -129,7 +129,7 @@ def traced(question: Question) -> Answer:
     """From the cache, if nothing that the reference can reach has changed but the values of tensors."""
     try:
         call = question.call
-        state = State(call.reference, call.args, call.kwargs, list(question.wanted), question.upstream)
+        state = State(call.reference, call.args, call.kwargs, list(question.wanted), question.upstream, users_line())
     except (Unknowable, RecursionError):
         return _traced(question)[0]
     if (cached := _answers.get(state.key)) is not None:

@@ -3,7 +3,7 @@
 import dataclasses
 import dis
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -49,7 +49,7 @@ class State:
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_default_device(), autocast, hooks
         self.key = self._key((roots, modes))
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> Any:
         if isinstance(value, _PLAIN):
             return type(value), repr(value)
         if id(value) in self._seen:
@@ -65,7 +65,7 @@ class State:
             return value
         if isinstance(value, BuiltinFunctionType) and _is_pure(value.__module__):
             return value
-        identity = value.__code__ if isinstance(value, FunctionType) else type(value)
+        identity = (value.__code__, value.__code__.co_filename) if isinstance(value, FunctionType) else type(value)
         return identity, *map(self._key, self._parts(value))
 
     def _parts(self, value: Any) -> Any:

@@ -56,7 +56,7 @@ def operators_in(path: Path) -> dict[str, Operator]:
     except (Exception, SystemExit) as error:
         raise OpbenchError(f"{path}{line_in(path, error)}: cannot import: {type(error).__name__}: {error}") from None
     named = {op.name: op for op in map(operator_of, list(vars(module).values())) if op is not None}
-    return vars(module).get(MARK, {}) | named
+    return {**vars(module).get(MARK, {}), **named}
 
 
 def load_operators(paths: Iterable[Path]) -> dict[str, Operator]:

@@ -81,6 +81,17 @@ def test_pytorch_passes_and_a_slightly_wrong_result_fails(name, monkeypatch):
         opbench.assert_close(spoiled, function, args, grad=True)
 
 
+def test_a_tie_in_one_window_excuses_no_other():
+    x = torch.arange(64.0).reshape(1, 1, 64).clamp(min=1)
+
+    def kernel(x):
+        x.register_hook(lambda gradient: gradient.flip(-1))
+        return F.max_pool1d(x, 2)
+
+    with pytest.raises(AssertionError, match="61 of 64"):
+        opbench.assert_close(kernel, lambda x: F.max_pool1d(x, 2), (x,), grad=True)
+
+
 def test_narrow_integers_wrap_around():
     x = torch.arange(-100, 100, dtype=torch.int8)
     opbench.assert_close((x * 3).float(), lambda x: (x * 3).float(), (x,))

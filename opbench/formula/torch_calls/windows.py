@@ -122,15 +122,17 @@ def _average(x: Any, taps: Taps, divisor: Any) -> Any:
 
 
 def _spread(shares: Any, x: Any, taps: Taps) -> Any:
-    """The transpose of summing each window."""
-    inside = _windows(np.ones(x.shape[-len(taps) :], bool), taps, False)
-    return _routed(np.where(inside, shares[..., None], 0.0), x, _flat_places(x, taps), len(taps))
+    """The transpose of `_windows`."""
+    channels, spatial = x.shape[: -len(taps)], x.shape[-len(taps) :]
+    shares = np.where(_windows(np.ones(spatial, bool), taps, False), shares, 0.0).reshape(*channels, -1)
+    return summed_at(shares, _flat_places(x, taps).reshape(*[1] * len(channels), -1), -1, math.prod(spatial))
 
 
-def _routed(values: Any, x: Any, places: Any, rank: int) -> Any:
-    channels = x.shape[:-rank]
-    places = places.reshape(*(channels if places.shape == values.shape else [1] * len(channels)), -1)
-    return summed_at(values.reshape(*channels, -1), places, -1, math.prod(x.shape[-rank:]))
+def _to_the_largest(dy: Any, x: Any, taps: Taps) -> Any:
+    """Not by the saved indices, since a tie would then leave a whole channel in doubt and not just its window."""
+    windows = _windows(x, taps, -np.inf)
+    is_largest = windows.argmax(-1, keepdims=True) == np.arange(windows.shape[-1])
+    return _spread(np.where(is_largest, dy[..., None], 0.0), x, taps)
 
 
 def _register_pools(rank: int) -> None:
@@ -149,17 +151,18 @@ def _register_pools(rank: int) -> None:
     @lowers(f"avg_pool{rank}d_backward")
     def average_pool_backward(dy: Any, x: Any, *options: Any) -> Any:
         taps, divisor = _averaging(x, dy.shape[-rank:], *options)
-        return _spread(dy / divisor, x, taps)
+        return _spread((dy / divisor)[..., None], x, taps)
 
     @lowers(f"_adaptive_avg_pool{rank}d_backward")
     def adaptive_average_backward(dy: Any, x: Any) -> Any:
         taps, divisor = adaptive(x, dy.shape)
-        return _spread(dy / divisor, x, taps)
+        return _spread((dy / divisor)[..., None], x, taps)
 
     lowers(f"_adaptive_avg_pool{rank}d")(lambda x, results: _average(x, *adaptive(x, results)))
     lowers(f"adaptive_max_pool{rank}d", rounds=False)(lambda x, results: _largest(x, adaptive(x, results)[0]))
-    lowers(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")(
-        lambda dy, x, *options: _routed(dy, x, options[-1], rank)
+    lowers(f"adaptive_max_pool{rank}d_backward")(lambda dy, x, _: _to_the_largest(dy, x, adaptive(x, dy.shape)[0]))
+    lowers(f"max_pool{rank}d_with_indices_backward")(
+        lambda dy, x, *options: _to_the_largest(dy, x, _taps(dy.shape[-rank:], *options[:4]))
     )
 
 

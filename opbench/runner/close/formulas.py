@@ -20,7 +20,7 @@ from opbench.formula.as_written import AsWritten
 from opbench.formula.loading import operator_of
 from opbench.formula.operator import Operator, axis_parts
 from opbench.formula.traced import node_of
-from opbench.runner.close.claim import Claim, Expected, Mismatch, check_names, claim_of, operator_for
+from opbench.runner.close.claim import Claim, Expected, check_names, claim_of, operator_for
 from opbench.runner.close.trees import Call, is_tensor, outputs_of
 
 
@@ -57,7 +57,7 @@ def result_of(actual: Any, call: Call) -> Any:
 
 def some_outputs(result: Any) -> dict[str, Any]:
     if not (outputs := outputs_of(result)):
-        raise Mismatch(f"the kernel's result holds no tensor: it is of type {type(result).__name__}")
+        raise OpbenchError(f"the kernel's result holds no tensor: it is of type {type(result).__name__}")
     return outputs
 
 
@@ -116,6 +116,6 @@ def operator_claim(actual: Any, call: Call) -> Claim:
         raise OpbenchError(f"{op.name} needs {', '.join(missing)} too")
     returned = by_name(result_of(actual, call), [each.name for each in op.outputs])
     if not (outputs := stored({name: each for name, each in returned.items() if each is not None})):
-        raise Mismatch("the kernel's result holds no tensor")
+        raise OpbenchError("the kernel's result holds no tensor")
     attributes = {name: each for name, each in given.items() if name not in names}
     return Claim(op, inputs, outputs, {**attributes, "sizes": _sizes(op, outputs | inputs)})

@@ -6,8 +6,9 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -18,6 +19,22 @@ from opbench.errors import OpbenchError, is_out_of_memory, suggest
 NOTHING_JUDGED = 2
 INTERRUPTED = 130
 _MOST_PROBLEMS = 200
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+
+
+def _with_numpy(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Blocks and cases already share the cores, so BLAS gets no threads of its own. Kernels' processes still do."""
+
+    def run(**options: Any) -> Any:
+        if _BLAS_THREADS not in os.environ:
+            os.environ[_BLAS_THREADS] = "1"
+            try:
+                import_module("numpy")
+            finally:
+                del os.environ[_BLAS_THREADS]
+        return callback(**options)
+
+    return run
 
 
 class _Commands(click.Group):
@@ -28,7 +45,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in self.list_commands(ctx):
             command: click.Command = copy.copy(import_module(f"opbench.cli.commands.{cmd_name}").command)
-            command.callback = command.callback and streams.prints_to_stderr()(command.callback)
+            command.callback = command.callback and streams.prints_to_stderr()(_with_numpy(command.callback))
             return command
         if ctx.resilient_parsing:
             return None

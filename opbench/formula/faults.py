@@ -29,3 +29,6 @@ class Fault(StrEnum):
     RESCALE_MISSING = "rescale-missing"
     HEADS_MISMAPPED = "heads-mismapped"
     ZEROS = "zeros"
+
+
+FAULTS = tuple(fault.value for fault in Fault)

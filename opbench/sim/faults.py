@@ -21,7 +21,6 @@ from opbench.formula.trace import graph_of
 from opbench.sim.simulator import Simulation, check_supported, simulate
 from opbench.sim.tiling import Machine
 
-FAULTS = tuple(fault.value for fault in Fault)
 # The tile of the planted faults. Powers of two hide a dropped tail, as they do in real kernels.
 _TILE_ROWS, _TILE_COLUMNS = 4, 32
 

@@ -32,10 +32,10 @@ def exposing_cases(op):
 
 
 def _remembered(method):
-    """A block holds slices, which have no hash. It is kept, so that its id is not used again."""
+    """A block holds slices, which have no hash. It is kept, so that its id is not used again. All rows serve for any."""
     results = {}
 
-    def remembered(block):
+    def remembered(block, rows=()):
         if id(block) not in results:
             results[id(block)] = block, method(block)
         return results[id(block)][1]
@@ -57,8 +57,6 @@ class Trial:
         comparison = Comparison(self.problem, actual, self.case.tolerances)
         if tuple(actual) not in self._references:
             shared = self._references[tuple(actual)] = comparison.reference
-            blocks = shared.blocks()
-            shared.blocks = lambda: blocks
             shared.pieces, shared.second_look = _remembered(shared.pieces), _remembered(shared.second_look)
         comparison.reference = self._references[tuple(actual)]
         return comparison.passes()

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 Watcher = Callable[[int, int], None]
 
 # Elements in a float64 block. No result depends on it.
-BLOCK_ELEMENTS = 1 << 17
+BLOCK_ELEMENTS = 1 << 18
 
 # Threads share the interpreter's lock, so more than this would add memory and little speed.
 _MOST_THREADS = 4

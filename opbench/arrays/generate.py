@@ -130,7 +130,7 @@ def _drawn(values: Array, fmt: Format) -> Array:
 
 
 def _spans(flat: Array) -> list[slice]:
-    return blocks.spans(flat.size, 2 * blocks.BLOCK_ELEMENTS)
+    return blocks.spans(flat.size, blocks.BLOCK_ELEMENTS)
 
 
 def _fill_integers(flat: Array, low: int, high: int, stream: _Stream) -> None:

@@ -9,9 +9,12 @@ from opbench.diagnose import causes, locate
 from opbench.diagnose.advice import looser_precision
 from opbench.formula.operator import Problem
 from opbench.judge.results import CaseResult
+from opbench.judge.verdicts import Comparison
 
 
-def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array]) -> CaseResult:
+def diagnosed(
+    result: CaseResult, case: Case, problem: Problem, actual: Mapping[str, Array], judged: Comparison | None = None
+) -> CaseResult:
     """The result with its causes and its locations. A step that crashes costs only its own part."""
 
     def with_precision(result: CaseResult) -> CaseResult:
@@ -26,7 +29,7 @@ def diagnosed(result: CaseResult, case: Case, problem: Problem, actual: Mapping[
         return replace(result, causes=causes.find_causes(case, problem, actual, result.outputs))
 
     def with_locations(result: CaseResult) -> CaseResult:
-        return replace(result, outputs=locate.located(problem, actual, case.tolerances, result.outputs))
+        return replace(result, outputs=locate.located(problem, actual, case.tolerances, result.outputs, judged))
 
     for step in (with_causes, with_precision, with_locations):
         try:

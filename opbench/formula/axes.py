@@ -21,7 +21,7 @@ Part: TypeAlias = tuple[Node, Cut]
 # For each loop, the indices of one block.
 Region: TypeAlias = tuple[slice | Array, ...]
 
-# A product reads all of one operand for each block, so its blocks are larger.
+# A product reads all of one matrix for each block, so its blocks grow with that, up to this many times.
 _PRODUCT_BLOCKS = 4
 
 
@@ -154,11 +154,22 @@ class Plan:
     @cached_property
     def last_uses(self) -> dict[Part, list[Part]]:
         """The values that each step is the last to need."""
-        last = {arg: part for part, args in self.steps.items() for arg in args or () if arg not in self.targets}
+        kept = {*self.targets, *self.outer_parts}
+        last = {arg: part for part, args in self.steps.items() for arg in args or () if arg not in kept}
         freed: dict[Part, list[Part]] = {}
         for arg, part in last.items():
             freed.setdefault(part, []).append(arg)
         return freed
+
+    @cached_property
+    def outer_parts(self) -> list[Part]:
+        """The values that only the outer loops cut, such as one head's keys. Consecutive blocks share them."""
+        inner = len(self.lengths) - 1
+        return [part for part in self.steps if inner not in part[1]] if inner > 0 else []
+
+    def row_axis(self, target: Node) -> int:
+        """The axis that the innermost loop cuts."""
+        return dict(self.targets)[target].index(len(self.lengths) - 1)
 
     def regions(self) -> list[Region]:
         if not self.lengths:
@@ -195,7 +206,8 @@ def has_product(node: Node) -> bool:
 
 
 def _block_size(node: Node) -> int:
-    return blocks.BLOCK_ELEMENTS * (_PRODUCT_BLOCKS if has_product(node) else 1)
+    matrices = [math.prod(each.args[1].shape[-2:]) for each in ordered([node]) if each.kind is Kind.MATMUL]
+    return min(max([blocks.BLOCK_ELEMENTS, *(size // 2 for size in matrices)]), _PRODUCT_BLOCKS * blocks.BLOCK_ELEMENTS)
 
 
 def free_axes(node: Node) -> dict[int, bool]:

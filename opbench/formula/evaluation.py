@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import partial
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ class Evaluation:
         self._inputs, self._interpreter = inputs, interpreter
         self._lock = threading.RLock()
         self.wholes: dict[Node, Any] = dict(known)
+        # The last block's plan and region, with its outer parts.
+        self._last: tuple[Plan | None, Region, dict[Part, Any]] = None, (), {}
 
     def prepare(self, plan: Plan) -> None:
         """Work out what the plan's blocks share."""
@@ -44,12 +47,13 @@ class Evaluation:
             return
         regions = plan.regions()
         wholes: list[dict[str, Array]] = [{} for _ in plan.targets]
-        for region, values in zip(regions, blocks.ordered_map(partial(self.run, plan), regions), strict=True):
+        for region, values in zip(regions, blocks.ordered_map(partial(self.run_next, plan), regions), strict=True):
             for (node, cut), value, arrays in zip(plan.targets, values, wholes, strict=True):
                 for name, array in self._interpreter.arrays(value).items():
                     if name not in arrays:
                         arrays[name] = np.zeros(node.shape, array.dtype)
                     take(arrays[name], cut, region)[...] = array
+        self._last = None, (), {}
         for (node, _), arrays in zip(plan.targets, wholes, strict=True):
             self.wholes[node] = arrays["value"] if node.type is Type.STORED else self._interpreter.from_arrays(arrays)
 
@@ -63,10 +67,22 @@ class Evaluation:
             return self.wholes[node]
         return self._interpreter.moved(self.wholes[node], partial(take, cut=cut, region=region))
 
+    def run_next(self, plan: Plan, region: Region) -> list[Any]:
+        """Like `run`, for one of many blocks in a row, which hand their outer parts on."""
+        if not plan.outer_parts:
+            return self.run(plan, region)
+        last_plan, last_region, shared = self._last
+        values = dict(shared) if plan is last_plan and all(map(is_, region[:-1], last_region)) else {}
+        results = self._run(plan, region, values, frees=True)
+        self._last = plan, region, {part: values[part] for part in plan.outer_parts}
+        return results
+
     def run(self, plan: Plan, region: Region, kept: dict[Part, Any] | None = None) -> list[Any]:
         """The targets' parts in one block. With `kept`, parts found there are reused, and new ones are added."""
+        return self._run(plan, region, {} if kept is None else kept, frees=kept is None)
+
+    def _run(self, plan: Plan, region: Region, values: dict[Part, Any], frees: bool) -> list[Any]:
         self.prepare(plan)
-        values = {} if kept is None else kept
         with np.errstate(all="ignore"):  # Overflow and NaN are data here.
             for part, args in plan.steps.items():
                 if part in values:
@@ -76,6 +92,6 @@ class Evaluation:
                     continue
                 shape = part_shape(part, region) if region else part[0].shape
                 values[part] = self._interpreter.apply(part[0], shape, [values[each] for each in args])
-                for each in plan.last_uses.get(part, ()) if kept is None else ():
+                for each in plan.last_uses.get(part, ()) if frees else ():
                     del values[each]
         return [values[part] for part in plan.targets]

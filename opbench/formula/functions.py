@@ -53,6 +53,8 @@ class Function:
     change: Callable[[Array, Any], Any] | None = None
     # Its slope only rises, so the upper end is enough.
     is_exponential: bool = False
+    # Its slope over its value, if that is a constant.
+    rate: float = 0.0
     # The relative error under `precision.functions: fast`.
     fast: float = 0.0
 
@@ -72,8 +74,8 @@ def _wave(value: np.ufunc, slope: np.ufunc) -> Function:
 
 
 FUNCTIONS = {
-    "exp": Function(np.exp, growth=2, is_exponential=True),
-    "exp2": Function(np.exp2, growth=3, is_exponential=True),
+    "exp": Function(np.exp, growth=2, is_exponential=True, rate=1.0),
+    "exp2": Function(np.exp2, growth=3, is_exponential=True, rate=math.log(2)),
     "expm1": Function(np.expm1, growth=2, is_exponential=True),
     "log": _logarithm(np.log, 1),
     "log2": _logarithm(np.log2, 1 / math.log(2)),

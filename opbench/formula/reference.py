@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from opbench.arrays import blocks
 from opbench.arrays.formats import FLOAT64, INT64, Array, Format, exact, store
 from opbench.errors import CaseError
-from opbench.formula.axes import Plan, Region, cut_of, plans
+from opbench.formula.axes import Plan, Region, cut_of, part_shape, plans
 from opbench.formula.budget.bounded import Bound, Bounded
 from opbench.formula.budget.looks import Looks
 from opbench.formula.emulation import Emulation
@@ -41,7 +41,7 @@ class Piece:
     def split(self) -> Iterator["Piece"]:
         """A long row cannot be worked out in blocks, but it can be judged in them."""
         shape = self.expected.shape
-        if self.expected.size <= 4 * blocks.BLOCK_ELEMENTS or self.admits:
+        if self.expected.size <= 2 * blocks.BLOCK_ELEMENTS or self.admits:
             yield self
             return
         axis = shape.index(max(shape))
@@ -68,10 +68,13 @@ class Reference:
         graph = {name: node for name, node in graph.items() if node.size}
         self._graph = with_tables(graph if interpreter else promised(problem, graph))
         self._source: Evaluation | Looks
+        self._run: Callable[[Plan, Region], list[Any]]
         if interpreter is None:
             self._source = Looks(problem.inputs, self._graph, problem.precision)
+            self._run = self._source.run
         else:
             self._source = Evaluation(problem.inputs, interpreter)
+            self._run = self._source.run_next
 
     @staticmethod
     def of(problem: Problem, names: Collection[str], *, with_budget: bool, stride: int = 1) -> "Reference":
@@ -94,6 +97,10 @@ class Reference:
         return node.kind is Kind.WHERE and not all(np.isfinite(each).all() for each in constants)
 
     def blocks(self) -> list[Block]:
+        return self._blocks
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
         return [(plan, each) for plan in plans(list(self._graph.values())) for each in plan.regions()[:: self._stride]]
 
     def names(self, block: Block) -> dict[str, int]:
@@ -111,7 +118,7 @@ class Reference:
 
     def pieces(self, block: Block) -> list[Piece]:
         plan, region = block
-        results, pieces = self._source.run(plan, region), []
+        results, pieces = self._run(plan, region), []
         for name, place in self.names(block).items():
             (node, cut), result = plan.targets[place], results[place]
             spans = [
@@ -124,11 +131,27 @@ class Reference:
                 pieces.append(Piece(name, index, result))
         return pieces
 
-    def second_look(self, block: Block) -> dict[str, Bound]:
-        """For each output, a bound to allow where it exceeds that of the block's pieces."""
+    def second_look(self, block: Block, rows: Collection[int] = ()) -> dict[str, Bound]:
+        """For each output, a bound to allow where it exceeds that of the block's pieces. With `rows`, only in those."""
         assert isinstance(self._source, Looks)
-        bounds = self._source.second(*block)
+        plan, region = block
+        if rows and isinstance(span := region[-1], slice) and len(rows) < span.stop - span.start:
+            chosen, bounds = np.array(sorted(rows)), []
+            for part, bound in zip(plan.targets, self._source.second(plan, (*region[:-1], chosen)), strict=True):
+                bounds.append(np.zeros(part_shape(part, region)))
+                bounds[-1][(*[slice(None)] * plan.row_axis(part[0]), chosen - span.start)] = bound
+        else:
+            bounds = self._source.second(plan, region)
         return {name: bounds[place] for name, place in self.names(block).items()}
+
+    def rows(self, block: Block, piece: Piece, marked: Array) -> list[int]:
+        """The indices of the block's innermost loop at which the piece has a marked element."""
+        plan, region = block
+        if not region:
+            return []
+        axis = plan.row_axis(self._graph[piece.name])
+        found = marked.any(tuple(each for each in range(marked.ndim) if each != axis))
+        return list(map(int, np.flatnonzero(found) + piece.index[axis].start))
 
     def each(self, visit: Callable[[Piece], Result]) -> Iterator[Result]:
         for results in self.map(lambda block: [visit(piece) for piece in self.pieces(block)]):

@@ -98,8 +98,10 @@ class Sample:
 
     def at(self, places: Array) -> "Sample":
         """The elements at these flat places."""
-        actual, expected, bound = (self.pick(each, places) for each in (self.actual, self.expected, self.bound))
-        return Sample(actual, expected, self.format, self.precision, bound)
+        bound = None if self.bound is None else self.pick(self.bound, places)
+        return Sample(
+            self.pick(self.actual, places), self.pick(self.expected, places), self.format, self.precision, bound
+        )
 
     def pick(self, values: Any, places: Array) -> Array:
         """From anything that broadcasts to the block."""

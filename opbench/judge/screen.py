@@ -1,17 +1,16 @@
-"""Finding the few elements of a block that can fail `auto` or hold one of its largest errors.
+"""Finding the few elements of a block that can fail its tolerance or hold one of its largest errors.
 
 A probe of evenly spaced elements gives a floor under each largest figure. An element whose error is too small to reach
 any of those floors changes no result, so the costly figures are worked out only for the rest.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opbench.arrays.formats import Array, binade
+from opbench.arrays.formats import Array, binade, ulp
 from opbench.arrays.formats.rounding import EXPONENT_FIELD
-from opbench.judge.rules import Auto
+from opbench.judge.rules import Auto, Fixed
 from opbench.judge.sample import Sample
 
 # Below this size, screening costs more than it saves.
@@ -24,8 +23,7 @@ _FEW = 0.05
 _JUST_UNDER = 1 - 1e-9
 
 
-@dataclass(frozen=True)
-class _Floors:
+class _Floors(NamedTuple):
     """An error matters if it is over any of these."""
 
     # Shares of the power of two at or below the expected value. For `spacing`, that is at least `smallest_normal`.
@@ -34,9 +32,16 @@ class _Floors:
     smallest_normal: float = 0.0
     # A share of the bound. None where `spacing` is low enough to stand for it.
     bound: float | None = None
+    # Under rtol and atol, the same share of each.
+    line: tuple[float, float] | None = None
 
     def reached(self, error: Array, expected: Array, bound: Any) -> Array:
         floor = (expected.view(np.int64) & EXPONENT_FIELD[8]).view(np.float64)
+        over_line = None
+        if self.line is not None:
+            line = floor * self.line[0]
+            line += self.line[1]
+            over_line = error > line
         if self.smallest_normal and self.spacing < self.relative:
             # Scaled so that one product serves both.
             coarse = np.maximum(floor, self.smallest_normal)
@@ -48,13 +53,15 @@ class _Floors:
         keep: Array = error > floor
         if self.bound is not None:
             keep |= error > np.multiply(bound, self.bound, out=floor, dtype=np.float64)
-        return keep
+        return keep if over_line is None else np.logical_or(keep, over_line, out=keep)
 
 
-def notable_places(sample: Sample, rule: Auto) -> Array | None:
+def notable_places(sample: Sample, rule: Auto | Fixed) -> Array | None:
     """Flat places in order, or None if the whole block has to be looked at."""
     size = sample.actual.size
-    if size < SMALLEST_BLOCK or sample.special is not None or not np.max(sample.bound) < np.inf:
+    if size < SMALLEST_BLOCK or sample.special is not None:
+        return None
+    if isinstance(rule, Auto) and not np.max(sample.bound) < np.inf:
         return None
     if not sample.max_abs:
         return np.arange(0, size, _KEPT_STEP)
@@ -69,25 +76,47 @@ def notable_places(sample: Sample, rule: Auto) -> Array | None:
     return np.flatnonzero(keep)
 
 
-def _probe(sample: Sample, rule: Auto) -> _Floors | None:
-    """None if the floors would keep too much."""
-    fmt, probed = sample.format, np.arange(0, sample.actual.size, _PROBE_STEP)
-    error, expected, bound = (sample.pick(each, probed) for each in (sample.difference, sample.expected, sample.bound))
-    sizes, cast, budgets = np.abs(expected), rule.cast_error(sample), rule.budgets(fmt)
+def _under_auto(probe: Sample, rule: Auto, floors: _Floors, half_step: float) -> list[_Floors]:
+    error, bound, cast, budgets = probe.difference, probe.bound, rule.cast_error(probe), rule.budgets(probe.format)
     # The rule allows no more than this for rounding, so no figure here is above the true one.
-    rounding = cast * binade(sizes + bound, fmt)
-    used = min(_floor(error / (rounding + np.float64(budgets) * bound)), _JUST_UNDER)
+    rounding = cast * binade(probe.magnitude + bound, probe.format)
+    if (used := _floor(error / (rounding + np.float64(budgets) * bound))) > 1:
+        return []
+    used = min(used, _JUST_UNDER)
+    return [
+        floors._replace(spacing=min(half_step, used * cast)),
+        floors._replace(bound=min(used * budgets, _floor((error - rounding) / bound))),
+        floors._replace(spacing=half_step, bound=used * budgets),
+    ]
+
+
+def _under_fixed(probe: Sample, rule: Fixed, floors: _Floors, half_step: float) -> list[_Floors]:
+    allowed = rule.allowed(probe)
+    if (used := _floor(probe.difference / allowed)) > 1:
+        return []
+    used = min(used, _JUST_UNDER)
+    beyond = min(used, _floor((probe.difference - ulp(probe.magnitude, probe.format, 0.5)) / allowed))
+    return [
+        floors._replace(spacing=half_step, line=(used * rule.rtol, used * rule.atol)),
+        floors._replace(line=(beyond * rule.rtol, beyond * rule.atol)),
+    ]
+
+
+def _probe(sample: Sample, rule: Auto | Fixed) -> _Floors | None:
+    """None if the block fails, or if the floors would keep too much."""
+    fmt, probed = sample.format, np.arange(0, sample.actual.size, _PROBE_STEP)
+    probe = sample.at(probed)
+    error, expected, bound, sizes = probe.difference, probe.expected, probe.bound, probe.magnitude
     floors = _Floors(_floor(error / np.where(sizes > 0, sizes, np.inf)), _floor(error / binade(sizes, fmt)))
     if np.count_nonzero(sizes < fmt.smallest_normal) > _FEW * probed.size:
-        floors = replace(floors, smallest_normal=fmt.smallest_normal)
+        floors = floors._replace(smallest_normal=fmt.smallest_normal)
     # The allowance halves its rounding under a power of two, but only an error of at least this gets there.
     half_step = min(floors.spacing, _JUST_UNDER * fmt.unit_roundoff)
     # Any of these keeps every element that matters. Which keeps the fewest depends on what most of the allowance is.
-    choices = (
-        replace(floors, spacing=min(half_step, used * cast)),
-        replace(floors, bound=min(used * budgets, _floor((error - rounding) / bound))),
-        replace(floors, spacing=half_step, bound=used * budgets),
-    )
+    if isinstance(rule, Auto):
+        choices = _under_auto(probe, rule, floors, half_step)
+    else:
+        choices = _under_fixed(probe, rule, floors, half_step)
     best, fewest = None, _MOST_KEPT * probed.size
     for choice in choices:
         if (kept := int(np.count_nonzero(choice.reached(error, expected, bound)))) < fewest:

@@ -11,7 +11,7 @@ import numpy as np
 
 from opbench.arrays.formats import Array, Format, ulp
 from opbench.judge.results import Element, OutputResult
-from opbench.judge.rules import Auto, Rule, Totals
+from opbench.judge.rules import Auto, Fixed, Rule, Totals
 from opbench.judge.sample import Sample
 from opbench.judge.screen import notable_places
 
@@ -43,12 +43,12 @@ class _Shares:
 
 
 class Marks:
-    """A block under a rule. Of a block that passes `auto`, only the notable elements are marked until more is asked."""
+    """A block under a rule. Of a block that passes, only the notable elements are marked until more is asked."""
 
     def __init__(self, sample: Sample, rule: Rule) -> None:
         # A caller may give the sample another bound later.
         self._sample, self._rule = copy(sample), rule
-        places = notable_places(sample, rule) if isinstance(rule, Auto) else None
+        places = notable_places(sample, rule) if isinstance(rule, Auto | Fixed) else None
         if places is not None and (some := _Shares(sample.at(places), rule)).peak <= 1:
             self.notable, self.peak_place = some, int(places[some.place])
         else:

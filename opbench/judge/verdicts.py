@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from opbench.arrays import blocks
 from opbench.arrays.formats import FP22, Array, exact, format_of, store, widen
 from opbench.formula import reference
-from opbench.formula.budget.bounded import Bound, Look
+from opbench.formula.budget.bounded import Bound
 from opbench.formula.operator import Problem
 from opbench.formula.points import without_points
 from opbench.formula.precision import Kept
@@ -31,12 +31,16 @@ GROSS = 0.05
 _LARGE = 1 << 21
 # No second look at float32 sums widens a budget this many times.
 _SAFE_MARGIN = 8
+# For this many elements, the second look's bounds are kept for a later visit.
+_MOST_REMEMBERED = 1 << 22
 
 
 @dataclass(frozen=True)
 class Verdict:
     outputs: tuple[OutputResult, ...]
     warnings: tuple[str, ...]
+    # Of a failure, so that locating it repeats less.
+    comparison: "Comparison | None" = field(default=None, compare=False, repr=False)
 
     @property
     def passed(self) -> bool:
@@ -47,6 +51,19 @@ class _Judged(NamedTuple):
     piece: Piece
     sample: Sample
     marks: Marks
+
+
+class _Outcome(Generic[Result]):
+    """Of one look at one block."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.results: list[Result] = []
+        # The elements that a second look might pass: how many, in which rows, and their wider bounds once known.
+        self.misses = 0
+        self.rows: set[int] = set()
+        self.widened: list[Array] | None = None
+        self.is_remembered = False
 
 
 @dataclass
@@ -61,6 +78,8 @@ class Comparison:
     # Judge only every so many blocks.
     stride: int = 1
     _baselines: dict[bool, dict[str, Array]] = field(init=False, default_factory=dict)
+    # After a visit, the blocks that got a second look.
+    _doubted: list[_Outcome[Any]] | None = field(init=False, default=None)
 
     @cached_property
     def reference(self) -> Reference:
@@ -123,46 +142,85 @@ class Comparison:
         sample.baseline = self._block(piece, self._baselines[False]) if False in self._baselines else None
         return _Judged(piece, sample, mark(sample, self.rule(piece.name)))
 
-    def _judged(self, block: Block, look: Look = Look.FIRST) -> Iterator[_Judged]:
-        """Only elements that fail the first look get the second, so no figure depends on their neighbours."""
-        second = self.reference.second_look(block) if look is Look.SECOND else {}
+    def _misses(self, judged: _Judged) -> Array | None:
+        """The elements that a second look might pass, if there are any."""
+        is_open = judged.marks.peak > 1 and isinstance(self.rule(judged.piece.name), Auto)
+        return judged.marks.share > 1 if is_open else None
+
+    def _first_look(self, visit: Visit[Result], block: Block) -> _Outcome[Result]:
+        outcome: _Outcome[Result] = _Outcome(block)
         for whole in self.reference.pieces(block):
-            wider = replace(whole, bound=second[whole.name]).split() if second and not whole.admits else None
             for piece in whole.split():
                 judged = self._marked(piece)
-                bound = next(wider).bound if wider else None
-                if bound is not None and self._misses(judged):
-                    bound = np.where(judged.marks.share > 1, np.maximum(bound, piece.bound), piece.bound)
+                if (misses := self._misses(judged)) is not None:
+                    outcome.misses += int(np.count_nonzero(misses))
+                    outcome.rows.update(self.reference.rows(block, piece, misses))
+                outcome.results.append(visit(*judged))
+        return outcome
+
+    def _second_look(self, visit: Visit[Result], first: _Outcome[Any]) -> _Outcome[Result]:
+        """Only elements that fail the first look get the second, so no figure depends on their neighbours."""
+        outcome: _Outcome[Result] = _Outcome(first.block)
+        known, found = iter(first.widened or ()), []
+        second = self.reference.second_look(first.block, first.rows) if first.widened is None else {}
+        for whole in self.reference.pieces(first.block):
+            for piece, wider in zip(whole.split(), replace(whole, bound=second.get(whole.name)).split(), strict=True):
+                judged = self._marked(piece)
+                if not whole.admits and (misses := self._misses(judged)) is not None:
+                    places = np.flatnonzero(misses)
+                    found.append(judged.sample.pick(wider.bound, places) if second else next(known))
+                    bound = np.array(np.broadcast_to(piece.bound, misses.shape), order="C")
+                    bound.put(places, np.maximum(bound.take(places), found[-1]))
                     judged = self._marked(replace(piece, bound=bound))
-                yield judged
+                if (misses := self._misses(judged)) is not None:
+                    outcome.misses += int(np.count_nonzero(misses))
+                outcome.results.append(visit(*judged))
+        if first.is_remembered:
+            first.widened = found
+        return outcome
 
-    def _misses(self, judged: _Judged) -> int:
-        """How many elements a second look might pass."""
-        is_open = judged.marks.peak > 1 and isinstance(self.rule(judged.piece.name), Auto)
-        return int(np.count_nonzero(judged.marks.share > 1)) if is_open else 0
+    def _again(self, visit: Visit[Result], failing: list[_Outcome[Any]]) -> Iterator[_Outcome[Result]]:
+        firsts = {id(each.block): each for each in failing}
+        blocks = [each.block for each in failing]
+        return self.reference.map(lambda block: self._second_look(visit, firsts[id(block)]), blocks)
 
-    def _visited(self, visit: Visit[Result], look: Look, block: Block) -> tuple[Block, int, list[Result]]:
-        counted = [(self._misses(judged), visit(*judged)) for judged in self._judged(block, look)]
-        return block, sum(misses for misses, _ in counted), [result for _, result in counted]
+    def _is_settled(self, failing: list[_Outcome[Any]]) -> bool:
+        is_large = sum(each.size for each in self.actual.values()) >= _LARGE
+        if not is_large or len(failing) <= 2 or any(self.rule(name).ratio for name in self.actual):
+            return False
+        worst = max(failing, key=lambda outcome: outcome.misses)
+        (second,) = self._again(_nothing, [worst])
+        return second.misses >= 0.9 * worst.misses
 
     def visit(self, visit: Visit[Result]) -> Iterator[Result]:
         """Call `visit`, on threads, with each piece of each output under its own tolerance. It may be called twice."""
-        failing = []
-        for outcome in self.reference.map(partial(self._visited, visit, Look.FIRST)) if self._rules else ():
-            if outcome[1]:
+        if self._doubted is not None:
+            yield from self._revisit(visit, self._doubted)
+            return
+        failing: list[_Outcome[Result]] = []
+        misses = 0
+        for outcome in self.reference.map(partial(self._first_look, visit)) if self._rules else ():
+            misses += outcome.misses
+            outcome.is_remembered = misses <= _MOST_REMEMBERED
+            if outcome.misses:
                 failing.append(outcome)
             else:
-                yield from outcome[2]
-        is_large = sum(each.size for each in self.actual.values()) >= _LARGE
-        if is_large and len(failing) > 2 and not any(self.rule(name).ratio for name in self.actual):
-            worst, misses, _ = max(failing, key=lambda outcome: outcome[1])
-            ((_, remaining, _),) = self.reference.map(partial(self._visited, _nothing, Look.SECOND), [worst])
-            if remaining >= 0.9 * misses:
-                yield from (result for _, _, results in failing for result in results)
-                return
-        again = [block for block, _, _ in failing]
-        for _, _, results in self.reference.map(partial(self._visited, visit, Look.SECOND), again):
-            yield from results
+                yield from outcome.results
+        is_settled = self._is_settled(failing)
+        for outcome in failing if is_settled else self._again(visit, failing):
+            yield from outcome.results
+        self._doubted = [] if is_settled else failing
+
+    def _revisit(self, visit: Visit[Result], doubted: list[_Outcome[Any]]) -> Iterator[Result]:
+        """Now that it is known which blocks get a second look, none needs a first look of its own."""
+        firsts = {id(each.block): each for each in doubted}
+
+        def look(block: Block) -> _Outcome[Result]:
+            first = firsts.get(id(block))
+            return self._second_look(visit, first) if first else self._first_look(visit, block)
+
+        for outcome in self.reference.map(look):
+            yield from outcome.results
 
     def _tallies(self, piece: Piece, sample: Sample, own: Marks) -> tuple[str, dict[str, Tally]]:
         locate = partial(self.reference.place, piece)
@@ -174,9 +232,8 @@ class Comparison:
         """The verdict alone, which stops at the first block that settles it."""
         if not all(type(self.rule(name)) is Auto and not self.rule(name).ratio for name in self.actual):
             return all(output.passed for output in self._results()[0])
-        first, second = (partial(self._visited, _nothing, look) for look in (Look.FIRST, Look.SECOND))
-        failing = (block for block, misses, _ in self.reference.map(first) if misses)
-        return not any(misses for block in failing for _, misses, _ in self.reference.map(second, [block]))
+        failing = (each for each in self.reference.map(partial(self._first_look, _nothing)) if each.misses)
+        return not any(second.misses for first in failing for second in self._again(_nothing, [first]))
 
     def _results(self) -> tuple[tuple[OutputResult, ...], dict[str, dict[str, Tally]]]:
         wholes: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in self.actual}
@@ -204,7 +261,7 @@ class Comparison:
             for key, passed in (result.standards or {}).items():
                 shown = replace(result, passed=passed, tolerance={"name": key})
                 warnings += leak_warning(shown, wholes[result.name][key].totals)
-        return Verdict(results, tuple(dict.fromkeys(warnings)))
+        return Verdict(results, tuple(dict.fromkeys(warnings)), None if all(r.passed for r in results) else self)
 
     def _weak_signals(self, signals: dict[str, float]) -> dict[str, float]:
         """The outputs whose budget is a gross share of every value, each with its largest value over its bound."""

@@ -174,7 +174,7 @@ def with_verdict(
     if explains and failed:
         from opbench.diagnose.failure import diagnosed
 
-        return diagnosed(result, case, problem, actual)
+        return diagnosed(result, case, problem, actual, verdict.comparison)
     return result
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from opbench import ops
-from opbench.sim.faults import FAULTS, of_operator
+from opbench.formula.faults import FAULTS
+from opbench.sim.faults import of_operator
 from tests.conftest import ROOT
 
 WEAK = "op: {op}\nshape: [32, 1024]\ndtype: {dtype}\nrtol: 1e-2\natol: 1e-2\n"

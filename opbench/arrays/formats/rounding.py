@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opbench.arrays.formats.table import Array, Format, Has
+from opbench.arrays.formats.table import FLOAT32, Array, Format, Has
 
 EXPONENT_FIELD: dict[int, Any] = {4: np.int32(0x7F800000), 8: np.int64(0x7FF0000000000000)}
 FRACTION_BITS = {2: 10, 4: 23, 8: 52}
@@ -47,6 +47,8 @@ def round_to(values: Any, fmt: Format, *, truncate: bool = False, saturate: bool
             carrier = np.asarray(np.nan_to_num(carrier).clip(max(fmt.lowest, -top), top), carrier.dtype)
         if FRACTION_BITS[carrier.itemsize] <= fmt.mantissa_bits:
             return carrier
+        if fmt is FLOAT32 and not truncate:
+            return carrier.astype(np.float32).astype(carrier.dtype)
         return _round(np.atleast_1d(carrier), fmt, truncate).reshape(carrier.shape)
 
 

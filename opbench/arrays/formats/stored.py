@@ -75,11 +75,12 @@ def _value_of_each_byte(fmt: Format, carrier: np.dtype[Any]) -> Array:
 
 def _widen_float16(stored: Array) -> Array:
     """Same values as astype(float32), which is several times slower."""
+    stored = np.ascontiguousarray(stored)
     signed = stored.view(np.int16)
     # The shortcut misreads Inf and NaN, and subnormals too if some library has made the CPU flush them.
     if signed.max() >= 0x7C00 or stored.view(np.uint16).max() >= 0xFC00 or not _SUBNORMAL * _REBIAS:
-        return stored.astype(np.float32, order="C")
-    bits = signed.astype(np.int32, order="C")
+        return stored.astype(np.float32)
+    bits = signed.astype(np.int32)
     bits <<= 13
     bits &= np.int32(~0x70000000)
     values: Array = bits.view(np.float32)

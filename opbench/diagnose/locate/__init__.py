@@ -11,15 +11,20 @@ from opbench.diagnose.locate.survey import Survey, survey_outputs
 from opbench.formula.operator import Problem
 from opbench.judge.results import MAP_LEGEND, OutputResult, Picture
 from opbench.judge.rules import Tolerance
+from opbench.judge.verdicts import Comparison
 
 _MAP_SHAPE = (12, 64)
 
 
 def located(
-    problem: Problem, actual: Mapping[str, Array], tolerances: Mapping[str, Tolerance], outputs: Sequence[OutputResult]
+    problem: Problem,
+    actual: Mapping[str, Array],
+    tolerances: Mapping[str, Tolerance],
+    outputs: Sequence[OutputResult],
+    judged: Comparison | None = None,
 ) -> tuple[OutputResult, ...]:
     """The outputs, with `where` and `picture` on those that fail."""
-    surveys = survey_outputs(problem, actual, tolerances, [output for output in outputs if not output.passed])
+    surveys = survey_outputs(problem, actual, tolerances, [output for output in outputs if not output.passed], judged)
     return tuple(
         replace(output, where=where(surveys[output.name]), picture=picture(surveys[output.name]))
         if output.name in surveys

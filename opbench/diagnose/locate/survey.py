@@ -151,14 +151,20 @@ class Survey:
 
 
 def survey_outputs(
-    problem: Problem, actual: Mapping[str, Array], tolerances: Mapping[str, Tolerance], outputs: Sequence[OutputResult]
+    problem: Problem,
+    actual: Mapping[str, Array],
+    tolerances: Mapping[str, Tolerance],
+    outputs: Sequence[OutputResult],
+    judged: Comparison | None = None,
 ) -> dict[str, Survey]:
+    """`judged` is the comparison that gave these outputs, if it is still at hand."""
     surveys = {output.name: Survey(problem, output) for output in outputs if output.size}
-    comparison = Comparison(problem, {name: actual[name] for name in surveys}, tolerances)
+    comparison = judged or Comparison(problem, {name: actual[name] for name in surveys}, tolerances)
 
-    def visit(piece: Piece, sample: Sample, marks: Marks) -> tuple[str, _BlockTotals]:
-        return piece.name, surveys[piece.name].visit(piece.index, sample, marks)
+    def visit(piece: Piece, sample: Sample, marks: Marks) -> tuple[Survey, _BlockTotals] | None:
+        survey = surveys.get(piece.name)
+        return (survey, survey.visit(piece.index, sample, marks)) if survey else None
 
-    for name, totals in comparison.visit(visit):
-        surveys[name].add(totals)
+    for survey, totals in filter(None, comparison.visit(visit)):
+        survey.add(totals)
     return surveys

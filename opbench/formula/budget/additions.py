@@ -53,9 +53,9 @@ def _measured(terms: Array, fmt: Format, scales: Array) -> Array:
     in_order: Any = 0.0
     lanes: Any = 0.0
     exact: Any = 0.0
-    for span in blocks.spans(len(terms), 2 * max(_CHUNK // scales[0].size, 8)):
-        scaled = _accumulator_terms(terms[span, None] * scales, fmt).reshape(-1, scales.size)
-        pairs = np.pad(scaled, ((0, len(scaled) % 2), (0, 0))).reshape(-1, 2 * scales.size)
+    for span in blocks.spans(len(terms), 2 * max(_CHUNK // scales.size, 8)):
+        scaled = _accumulator_terms(np.ascontiguousarray(terms[span, None]) * scales, fmt).reshape(-1, scales.size)
+        pairs = (np.pad(scaled, ((0, 1), (0, 0))) if len(scaled) % 2 else scaled).reshape(-1, 2 * scales.size)
         in_order, lanes = sum_rows(scaled, fmt, in_order), sum_rows(pairs, fmt, lanes)
         exact = exact + pairs.sum(axis=0, dtype=np.float64)
     lanes, exact = lanes.reshape(2, *scales.shape), exact.reshape(2, *scales.shape)

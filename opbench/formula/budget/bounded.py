@@ -72,8 +72,21 @@ def is_zero(bound: Bound) -> bool:
 
 def plus(*bounds: Bound) -> Bound:
     """Add bounds, the small ones first, so that few additions run at full size."""
-    terms = sorted((each for each in bounds if not is_zero(each)), key=lambda each: getattr(each, "size", 0))
-    return sum(terms[1:], terms[0]) if terms else 0.0
+    terms = [each for each in bounds if not (isinstance(each, float) and each == 0)]
+    if len(terms) < 2:
+        return terms[0] if terms else 0.0
+    terms.sort(key=lambda each: getattr(each, "size", 0))
+    total = terms[0] + terms[1]
+    for term in terms[2:]:
+        total = added_to(total, term)
+    return total
+
+
+def added_to(spare: Bound, term: Bound) -> Bound:
+    """The sum, in the memory of `spare` if it fits there. Nothing else may hold `spare`."""
+    if isinstance(spare, np.ndarray) and spare.dtype == np.float64 and getattr(term, "shape", ()) in (spare.shape, ()):
+        return np.add(spare, term, out=spare)
+    return spare + term
 
 
 def times(first: Bound, second: Bound) -> Bound:
@@ -95,6 +108,7 @@ class Bounded:
         self.admits: Callable[[Array], Array] | None = None
         self._magnitude: Array | None = None
         self._squares: Array | None = None
+        self._rough: dict[int, Array] = {}
         self._error: Bound = None
 
     @property
@@ -109,6 +123,17 @@ class Bounded:
             self._squares = np.square(self.value, dtype=np.float64)
         return self._squares
 
+    def without_sign(self) -> "Bounded":
+        """For a value that is never negative."""
+        self._magnitude = self.value if self.value.dtype == np.float64 else None
+        return self
+
+    def rough(self, power: int) -> Array:
+        """The magnitudes or their squares in float32."""
+        if power not in self._rough:
+            self._rough[power] = (np.abs if power == 1 else np.square)(self.value, dtype=np.float32)
+        return self._rough[power]
+
     @property
     def is_exact(self) -> bool:
         return is_zero(self.relative) and is_zero(self.absolute)
@@ -117,15 +142,25 @@ class Bounded:
     def error(self) -> Bound:
         """The bound as one term. An Inf or NaN value has none, and a bound that is NaN is infinite."""
         if self._error is None:
-            error = self.absolute if is_zero(self.relative) else plus(self.relative * self.magnitude, self.absolute)
-            if not np.max(error, initial=0) < np.inf:
-                error = np.where(np.isfinite(self.value), np.fmin(error, np.inf), 0.0)
+            error = self.absolute
+            if not is_zero(self.relative):
+                scaled = self.relative * self.magnitude
+                error = scaled if is_zero(error) else added_to(scaled, error)
+            if not (error.max(initial=0) if isinstance(error, np.ndarray) else error) < np.inf:
+                error = np.where(np.isfinite(self.value), error, 0.0)
+                if np.isnan(error.max(initial=0)):
+                    error = np.fmin(error, np.inf)
             self._error = error
         return self._error
 
     @property
     def full_error(self) -> Array:
-        return np.broadcast_to(self.error, self.value.shape)
+        error: Array = self.error
+        return (
+            error
+            if self.value.ndim and np.shape(error) == self.value.shape
+            else np.broadcast_to(error, self.value.shape)
+        )
 
     @property
     def decisive_error(self) -> Bound:

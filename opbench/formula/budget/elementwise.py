@@ -5,16 +5,17 @@ import math
 import numpy as np
 
 from opbench.arrays.formats import FLOAT32, Array, ulp
-from opbench.formula.budget.bounded import Bound, Bounded, Model, is_zero, plus, times, underflow
+from opbench.formula.budget.bounded import Bound, Bounded, Model, added_to, is_zero, plus, times, underflow
 from opbench.formula.budget.products import accumulator_start
 from opbench.formula.emulation import is_approximable
-from opbench.formula.functions import FAST_RECIPROCAL, FUNCTIONS, INSTRUCTION
+from opbench.formula.functions import FAST_RECIPROCAL, FUNCTIONS, INSTRUCTION, Function
 from opbench.formula.graph import Node, Type
 from opbench.formula.points import logistic_exponent
 from opbench.formula.precision import Functions
 
 # No format has a result beyond exp of this, and the cap keeps the bound of exp(-inf) finite.
 _LARGEST_EXPONENT = 1000
+_SMALL_EXPONENT = 1e-3
 
 
 def load(model: Model, node: Node, value: Array, stored: Array) -> Bounded:
@@ -22,7 +23,7 @@ def load(model: Model, node: Node, value: Array, stored: Array) -> Bounded:
     if not compute.holds(fmt):
         tensor.relative = model.unit * (2 if model.precision.truncates else 1)
     if fmt.smallest_subnormal < compute.smallest_normal:
-        subnormal = tensor.magnitude < compute.smallest_normal
+        subnormal = (value < compute.smallest_normal) & (value > -compute.smallest_normal)
         if subnormal.any() and value[subnormal].any():
             tensor.absolute = tensor.magnitude * subnormal
     return tensor
@@ -85,7 +86,8 @@ def multiply(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> 
         carried = [a.absolute * (2 + 2 * a.relative) * a.magnitude]
     else:
         carried = [_carried(a, b), _carried(b, a)]
-    return model.step(value, relative, times(a.absolute, b.absolute), *carried)
+    product = model.step(value, relative, times(a.absolute, b.absolute), *carried)
+    return product.without_sign() if a is b else product
 
 
 def _approximation(model: Model, node: Node, error: float = FAST_RECIPROCAL) -> float:
@@ -130,22 +132,40 @@ def power(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bou
     return model.step(value, power_roundoff(model, a.magnitude, b.value) + _approximation(model, node), change)
 
 
+def _exponential_change(form: Function, value: Array, a: Bounded) -> Bound:
+    """How far the function rises over a's bound. Where that is small, a short series is as good and far cheaper."""
+    if not form.rate or not value.ndim:
+        return form.value(a.value + a.error) - value
+    error = a.full_error
+    change = error * (form.rate**2 / 2)
+    change += form.rate
+    change *= error
+    change *= value
+    if not (error.max() < _SMALL_EXPONENT and value.max() < np.inf):
+        far = ~((error < _SMALL_EXPONENT) & (value < np.inf))
+        change[far] = form.value(a.value[far] + error[far]) - value[far]
+    return change
+
+
 def function(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
     form = FUNCTIONS[node.detail]
     relative: Bound = form.relative * model.unit + _approximation(model, node, form.fast)
     if form.growth:
-        relative = relative + form.growth * model.unit * np.minimum(a.magnitude, _LARGEST_EXPONENT)
+        growth = np.minimum(a.magnitude, _LARGEST_EXPONENT)
+        growth *= form.growth * model.unit
+        relative = added_to(growth, relative)
     if a.is_exact:
         change: Bound = 0.0
     elif form.change is not None:
         change = form.change(a.value, a.error)
     elif form.is_exponential:
-        change = form.value(a.value + a.error) - value
+        change = _exponential_change(form, value, a)
     else:
         # An end outside the domain gives NaN. The function is then steepest on that side, as a square root is.
         low, high = (np.abs(form.value(a.value + side) - value) for side in (-a.error, a.error))
         change = np.where(np.isnan(low + high), math.sqrt(8) * np.fmax(low, high), np.maximum(low, high))
-    return model.step(value, relative, change, form.absolute * model.unit)
+    result = model.step(value, relative, change, form.absolute * model.unit)
+    return result.without_sign() if form.rate else result
 
 
 def may_round(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
@@ -157,7 +177,10 @@ def may_round(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
     # A kernel keeps the value or rounds it to a known neighbour, so only that distance is allowed.
     # The bound doubles, because within it the kernel's value may fall nearer the other neighbour.
     magic = ulp(value, fmt, 1.5 * 2.0**52)
-    distance = np.abs((value + magic) - magic - value)
+    distance = np.asarray(value + magic)
+    distance -= magic
+    distance -= value
+    np.abs(distance, out=distance)
     if not node.args[0].points:
         return Bounded(value, 2 * a.relative, plus(2 * a.absolute, distance))
     return Bounded(value, absolute=a.error + np.minimum(distance + a.error, ulp(a.magnitude + a.error, fmt, 0.5)))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ class Looks:
             self._sampled = [node for node in every if node.kind is not Kind.ROUND]
             self._wide = replace(precision, compute=FLOAT32, accumulate=FLOAT32)
         self._first = Evaluation(inputs, Budget(Model(self._wide), graph))
+        self._prepared: set[Plan] = set()
 
     @property
     def is_sampled(self) -> bool:
@@ -58,11 +60,21 @@ class Looks:
         self._first.prepare(plan)
 
     def run(self, plan: Plan, region: Region) -> list[Bounded]:
-        return self._first.run(plan, region)
+        return self._first.run_next(plan, region)
 
     def prepare_second(self, plan: Plan) -> None:
-        for evaluation in self._second:
+        if plan in self._prepared:
+            return
+        for evaluation in self._second[:3]:
             evaluation.prepare(plan)
+        # What lies before every sampled rounding is the same in each sample.
+        sampled = set(self._sampled)
+        for earlier, sample in pairwise(self._second[2:]):
+            sample.wholes |= {
+                node: each for node, each in earlier.wholes.items() if sampled.isdisjoint(ordered([node]))
+            }
+            sample.prepare(plan)
+        self._prepared.add(plan)
 
     def second(self, plan: Plan, region: Region) -> list[Bound]:
         """For each target, a bound to allow where it exceeds the first look's."""

@@ -17,6 +17,9 @@ from opbench.formula.points import is_softmax
 _MATRIX_UNIT, _VECTOR_UNIT = (0.1, 1.25), (0.0, 0.7)
 # The partial sums are followed in about this many stretches, of 16 to 256 terms.
 _STRETCHES = 64
+# Multiplications.
+_WORTH_FLOAT32 = 1 << 24
+_FAR_FROM_UNDERFLOW = 1e-28
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -28,24 +31,34 @@ def _product(a: Array, b: Array) -> Array:
     return np.asarray(result)
 
 
+def _sizes(a: Bounded, b: Bounded, power: int) -> Array:
+    """The product of the magnitudes or of the squares. A large one is made in float32, unless that loses digits."""
+    if a.value.size * b.value.shape[-1] >= _WORTH_FLOAT32:
+        left, right = a.rough(power), b.rough(power)
+        result: Array = left @ right
+        if result.max() < np.inf and result.min() > _FAR_FROM_UNDERFLOW * max(1, left.max(), right.max()):
+            return result.astype(np.float64)
+    return _product(a.magnitude, b.magnitude) if power == 1 else _product(a.squares, b.squares)
+
+
 def _carried(model: Model, operand: Node, own: Bounded, other: Bounded, is_left: bool) -> Bound:
     """What the bounds of one operand become. Added at their worst, they would grow by sqrt(k) in every product."""
 
     def product(first: Array, second: Array) -> Array:
         return _product(first, second) if is_left else _product(second, first)
 
+    def sizes(power: int) -> Array:
+        return _sizes(errors, other, power) if is_left else _sizes(other, errors, power)
+
     if own.is_exact:
         return 0.0
     error = own.full_error
+    errors = Bounded(error).without_sign()
     if model.look is Look.WORST:
         return product(error, other.magnitude + other.error if is_left else other.magnitude)
-    independent = np.sqrt(product(np.square(error), other.squares))
+    independent = np.sqrt(sizes(2))
     if model.look is Look.FIRST:
-        return (
-            np.minimum(spread(operand) * independent, product(error, other.magnitude))
-            if operand.points
-            else independent
-        )
+        return np.minimum(spread(operand) * independent, sizes(1)) if operand.points else independent
     # Errors may also be one offset, or one factor, that all the terms share.
     offset, factor = (np.abs(product(each, other.value)) for each in (error, np.copysign(error, own.value)))
     return np.fmax(independent, np.fmax(offset, factor))
@@ -74,7 +87,7 @@ def _along_the_sum(
 
 def matmul(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
     fmt, count, size = model.precision.accumulate, node.length, np.abs(value)
-    root_of_squares = np.sqrt(_product(a.squares, b.squares))
+    root_of_squares = np.sqrt(_sizes(a, b, 2))
     steps = float(roundings(count))
     if model.look is Look.FIRST:
         root_of_squares *= 2 * (steps * fmt.unit_roundoff + model.unit)
@@ -82,7 +95,7 @@ def matmul(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bo
         own: Any = np.add(size, root_of_squares, out=size)
     else:
         on_unit = node.detail.on_matrix_unit
-        sizes = _product(a.magnitude, b.magnitude)
+        sizes = _sizes(a, b, 1)
         peak, drift = _along_the_sum(a, b, value, fmt.unit_roundoff, _MATRIX_UNIT if on_unit else _VECTOR_UNIT)
         scatter = steps * np.fmin(sizes, peak + (6 if fmt.holds(FLOAT32) else 2) * root_of_squares)
         one_instruction = 10 * root_of_squares if on_unit else 0.0

@@ -32,7 +32,7 @@ def exposing_cases(op):
 
 
 def _remembered(method):
-    """A block holds slices, which have no hash. It is kept, so that its id is not used again. All rows serve for any."""
+    """A block holds slices, which have no hash. It is kept, so that its id is not used again."""
     results = {}
 
     def remembered(block, rows=()):

@@ -288,6 +288,8 @@ class Comparison:
         weak = self._weak_signals(
             {result.name: totals[result.name].get("max_signal", 0.0) for result in results if passed}
         )
+        # An expected NaN or Inf fails a zero, whatever its bound.
+        weak = {name: signal for name, signal in weak.items() if signal > 1 or not totals[name].get("special_expected")}
         is_vacuous = [zeros_would_pass(self.rule(r.name), totals[r.name]) or weak.get(r.name, 2) <= 1 for r in results]
         if passed and results and all(is_vacuous) and all(each.size for each in self.problem.inputs.values()):
             weak = {}

@@ -1,4 +1,4 @@
-"""The benchmark behind docs/performance.md: python -m scripts.bench [call|scripts|shapes|small|many]... [--rounds N]"""
+"""The benchmark behind docs/performance.md: python -m scripts.bench [PART]... [--rounds N]"""
 
 import argparse
 import compileall
@@ -17,6 +17,18 @@ SQUARE = (8, 512, 4096)
 FIXED = {"rtol": 1e-2, "atol": 1e-2}
 # How many tensors of the case's shape each operator holds.
 TENSORS = dict(zip(OPS, (2, 4, 2, 2, 6), strict=True))
+FAULTS = (
+    ("layernorm", "unbiased-variance"),
+    ("layernorm", "tail-dropped"),
+    ("layernorm", "zeros"),
+    ("cumsum", "exclusive-scan"),
+    ("geglu_grad", "halves-swapped"),
+)
+WIDER = {"float16": "float16", "int8": "int32", "float8_e4m3fn": "float16"}
+PRODUCTS = {
+    "matmul": ([(2048, 4096), (4096, 2048)], {}),
+    "attention": ([(1, 8, 2048, 128)] * 3, {"causal": True}),
+}
 
 
 class Commands:
@@ -28,8 +40,8 @@ class Commands:
         path.write_text(json.dumps({"op": op, "shape": shape, "dtype": "float16", **keys}))
         return [Path(sys.executable).with_name("opbench"), "run", path, *arguments]
 
-    def script(self, library, op, shape):
-        return [sys.executable, HERE / f"{library}_script.py", op, "x".join(map(str, shape))]
+    def script(self, library, op, *shapes):
+        return [sys.executable, HERE / f"{library}_script.py", op, *("x".join(map(str, each)) for each in shapes)]
 
 
 def table(headers, rows):
@@ -106,10 +118,71 @@ def one_call(commands, rounds):
     table(assert_close.HEADERS, assert_close.rows(rounds))
 
 
+def failing_cases(commands, rounds):
+    rows = []
+    for op, fault in FAULTS:
+        # 1e-2 would hide a variance that is off by one part in 4,096.
+        tolerances = {"`auto`": {}} | ({} if fault == "unbiased-variance" else {"rtol/atol": FIXED})
+        for name, keys in tolerances.items():
+            # One column more, so that there is a tail to drop.
+            shape = (*SQUARE[:-1], SQUARE[-1] + (fault == "tail-dropped"))
+            named = {
+                "pass": commands.opbench(op, shape, **keys),
+                "fail": commands.opbench(op, shape, sim={"fault": fault}, **keys),
+            }
+            passing, failing = (cost.seconds for cost in measure(named, rounds, failing=["fail"]).values())
+            rows.append([op, fault, name, f"{passing:.2f}", f"{failing:.2f}", f"{failing / passing:.1f}"])
+    table(["Operator", "Fault", "Tolerance", "Pass, s", "Fail, s", "Ratio"], rows)
+
+
+def products(commands, rounds):
+    rows, backend = [], ("--backend", HERE / "product_kernels.py", "--arrays", "torch")
+    for op, (shapes, keys) in PRODUCTS.items():
+        named = {
+            "script": commands.script("product", op, *shapes),
+            "opbench": commands.opbench(op, shapes[0], *backend, dtype="bfloat16", **keys),
+        }
+        script, opbench = (cost.seconds for cost in measure(named, rounds).values())
+        rows.append([f"{op} {list(shapes[0])}", f"{script:.2f}", f"{opbench:.2f}", f"{opbench / script:.2f}"])
+    table(["bfloat16", "PyTorch script, s", "`auto`, s", "Ratio"], rows)
+
+
+def narrow_dtypes(commands, rounds):
+    dtypes, rows = ("float16", "int8", "float8_e4m3fn"), []
+    cases = {
+        "quantize": (SQUARE, lambda dtype: {"outputs": {"q": {"dtype": dtype}}}),
+        "matmul": ((1024, 2048), lambda dtype: {"dtype": dtype, "outputs": {"y": {"dtype": WIDER[dtype]}}}),
+    }
+    for op, (shape, keys) in cases.items():
+        costs = measure({dtype: commands.opbench(op, shape, **keys(dtype)) for dtype in dtypes}, rounds)
+        wide, *narrow = (cost.seconds for cost in costs.values())
+        rows.append([f"{op} {list(shape)}", f"{wide:.2f}", *(f"{each / wide:.1f}" for each in narrow)])
+    table(["Case", "float16, s", "int8 / float16", "float8_e4m3fn / float16"], rows)
+
+
+def attention_memory(commands, rounds):
+    plain = ("--ops", HERE / "plain_attention.py")
+    heads = {
+        "attention": ((1, 1, 8192, 128), 4, (), {"causal": True}),
+        "attention_backward": ((1, 1, 8192, 128), 7, (), {"causal": True}),
+        "plain_attention": ((4096, 128), 4, plain, {}),
+    }
+    rows = []
+    for op, (shape, tensors, arguments, keys) in heads.items():
+        (cost,) = measure({op: commands.opbench(op, shape, *arguments, dtype="bfloat16", **keys)}, 1).values()
+        beyond = cost.megabytes - tensors * math.prod(shape) * 2 / 1e6
+        rows.append([op, f"{shape[-2]:,}", f"{cost.seconds:.1f}", f"{beyond:.0f}"])
+    table(["One head in bfloat16", "Tokens", "Time, s", "Peak MB beyond the tensors"], rows)
+
+
 PARTS = {
-    "call": one_call,
     "scripts": against_scripts,
+    "call": one_call,
+    "products": products,
+    "failing": failing_cases,
     "shapes": across_shapes,
+    "narrow": narrow_dtypes,
+    "memory": attention_memory,
     "small": one_small_case,
     "many": many_cases,
 }

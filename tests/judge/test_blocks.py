@@ -107,7 +107,8 @@ def test_an_empty_output_passes(name):
 
 @pytest.mark.parametrize("fmt", [f.FLOAT16, f.BFLOAT16, f.FLOAT32, f.FLOAT64, f.E4M3, f.E8M0, f.INT32], ids=str)
 @pytest.mark.parametrize("precision", [{}, {"rounding": "truncate"}])
-def test_the_screen_changes_no_figure(fmt, precision, monkeypatch):
+@pytest.mark.parametrize("name", ["auto", "fixed"])
+def test_the_screen_changes_no_figure(fmt, precision, name, monkeypatch):
     draw, screened = np.random.default_rng(0), 0
     monkeypatch.setattr(screen, "_MOST_KEPT", 1)
     for trial in range(40):
@@ -120,10 +121,11 @@ def test_the_screen_changes_no_figure(fmt, precision, monkeypatch):
         noisy = expected + bound * draw.uniform(-1, 1, expected.shape) * draw.choice([0, 0.1, 0.9])
         noisy.flat[draw.integers(4000)] += draw.choice([0, 0, 3]) * np.max(bound)
         actual = exact(store(noisy, fmt, truncate=bool(precision), saturate=True))
-        results = []
+        rtol, atol = draw.choice([0, 1, 2.5, 30]) * fmt.unit_roundoff, draw.choice([1, 3, 100]) * np.max(bound)
+        rule, results = rule_for(Tolerance(name, rtol, atol), fmt), []
         for smallest in (1, INF):
             monkeypatch.setattr(screen, "SMALLEST_BLOCK", smallest)
-            results.append(judged(actual, np.asfortranarray(expected), fmt, bound, **precision))
+            results.append(judged(actual, np.asfortranarray(expected), fmt, bound, name, rule, **precision))
         assert results[0] == results[1], trial
         screened += results[0].passed
     assert screened > 10

@@ -145,6 +145,13 @@ def test_a_formula_that_works_in_place_changes_nobodys_input():
     assert "FAIL" in rejection(lambda x: x, doubled, rtol=0, atol=0)
 
 
+def test_an_output_of_nan_is_not_one_that_zeros_would_pass(cli, write):
+    path = write("c.yaml", "{op: softmax, shape: [2, 8], dtype: float32, inputs: {x: {dist: constant, value: .inf}}}")
+    assert cli("run", path, "--set", "sim.fault=zeros").code == 1
+    (case,) = cli("run", path, "--json", "-").json["cases"]
+    assert (case["status"], case["warnings"]) == ("pass", [])
+
+
 def test_a_tolerance_above_the_signal_is_pointed_out():
     with pytest.warns(UserWarning, match="zeros in every output would pass"):
         opbench.check("softmax", lambda x: x * 0, shape=[2, 4096], dtype="float32", rtol=0.01, atol=0.01)

@@ -1,0 +1,73 @@
+"""What a case holds beyond its tensors does not grow with its largest intermediate value."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import opbench
+from opbench.arrays import blocks
+from opbench.backends.sim import SimBackend
+from opbench.runner.case import RunOptions, run_case
+from tests.support import one_case
+
+TOKENS = 1024
+SCORES_IN_FLOAT64 = 8 * TOKENS * TOKENS
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 1 << 14)
+
+
+def traced(function):
+    """Its result, and the most bytes that it held."""
+    with blocks.using_threads(1):
+        tracemalloc.start()
+        try:
+            return function(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+def peak_of(case, status):
+    result, peak = traced(lambda: run_case(case, SimBackend(), RunOptions()))
+    assert result.status == status
+    return peak
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["attention", "attention_backward"])
+def test_attention_never_holds_its_scores(op):
+    case = one_case(op, (1, 1, 2 * TOKENS, 8), "bfloat16", causal=True)
+    assert peak_of(case, "pass") < 4 * SCORES_IN_FLOAT64 / 2
+
+
+def test_a_plain_formula_never_holds_its_scores():
+    @opbench.operator(inputs={"q": "S D", "k": "S D", "v": "S D"}, outputs={"o": "S D"})
+    def attention(q, k, v):
+        scores = q @ k.T
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    def kernel(q, k, v):
+        weights = (np.exp(rows @ k.T) for rows in np.split(q, 64))
+        return np.concatenate([each @ v / each.sum(-1, keepdims=True) for each in weights])
+
+    opbench.check(attention, kernel, shape=[64, 8], dtype="float32")
+    result, peak = traced(lambda: opbench.check(attention, kernel, shape=[TOKENS, 8], dtype="float32"))
+    assert result.passed
+    assert peak < SCORES_IN_FLOAT64 / 2
+
+
+@pytest.mark.slow
+def test_a_failing_long_row_takes_its_pass_and_a_constant():
+    def extra(length):
+        sound, broken = (
+            one_case("layernorm", (1, length), "float16", **keys) for keys in ({}, {"sim": {"fault": "zeros"}})
+        )
+        return peak_of(broken, "fail") - peak_of(sound, "pass")
+
+    short, long = 1 << 20, 1 << 21
+    # Less than half of one more float64 row.
+    assert extra(long) - extra(short) < 4 * (long - short)

@@ -88,7 +88,8 @@ class WorkerBackend(Backend):
             self._discard()
             process = self._start()
         try:
-            return self._ask(process, "the kernel", self._spec.timeout, "run", Call.of(case, problem))
+            execution: Execution = self._ask(process, "the kernel", self._spec.timeout, "run", Call.of(case, problem))
+            return execution
         except CaseError:
             # After an illegal access a device fails every later call from the same process.
             if self._spec.device != "cpu":

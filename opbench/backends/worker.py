@@ -44,8 +44,9 @@ class UserKernels:
     def kernel_for(self, op: str) -> Kernel:
         place = self._source.place
         if self._source.function:
-            return getattr(self._module, self._source.function)
-        kernel = getattr(self._module, op, None)
+            named: Kernel = getattr(self._module, self._source.function)
+            return named
+        kernel: Kernel | None = getattr(self._module, op, None)
         if kernel is None or not callable(kernel):
             raise Declined(f"{place} has no function named {op}")
         if operator_of(kernel):

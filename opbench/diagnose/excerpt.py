@@ -152,7 +152,7 @@ class Excerpt:
         """From the actual outputs. NaN and Inf count as one, since which appears depends on a kernel's details."""
         gap = np.abs(self.actual - values)
         if np.isfinite(gap).all() and not self.problem.precision.saturates:
-            return gap
+            return np.asarray(gap)
         rounded = self.rounded(values)
         agree = ~(np.isfinite(self.actual) | np.isfinite(rounded))
         if self.problem.precision.saturates:
@@ -183,7 +183,7 @@ class Excerpt:
     @cached_property
     def sound_noise(self) -> Array:
         """About the largest error that a sound kernel really makes before its final cast."""
-        return self.arithmetic_bound + 0.3 * np.fmax(self.budget(self.graph) - self.arithmetic_bound, 0)
+        return np.asarray(self.arithmetic_bound + 0.3 * np.fmax(self.budget(self.graph) - self.arithmetic_bound, 0))
 
     @cached_property
     def actual_cast(self) -> Array:
@@ -201,7 +201,7 @@ class Excerpt:
     @cached_property
     def suspects(self) -> Array:
         """The elements that no sound arithmetic explains, whatever the case's tolerance."""
-        return (self.error > self.allowed) | (self.error == np.inf)
+        return np.asarray((self.error > self.allowed) | (self.error == np.inf))
 
     @property
     def wrong_outputs(self) -> set[str]:

@@ -74,6 +74,7 @@ def scaled_bound(excerpt: Excerpt, values: Array) -> Array:
     """The sound budget, for values that a fault has made larger."""
     sizes = (np.nan_to_num(np.abs(each), posinf=0).mean(axis=1, keepdims=True) for each in (values, excerpt.expected))
     growth = np.nan_to_num(np.divide(*sizes), nan=1, posinf=1)
-    return excerpt.bound * np.maximum(growth, 1) + (excerpt.bound > 2 * excerpt.arithmetic_bound) * (
-        2 * excerpt.cast_error(values)
+    return np.asarray(
+        excerpt.bound * np.maximum(growth, 1)
+        + (excerpt.bound > 2 * excerpt.arithmetic_bound) * (2 * excerpt.cast_error(values))
     )

@@ -69,7 +69,7 @@ def _halves(terms: Array, fmt: Format) -> Array:
 
 
 def _wide(terms: Array, fmt: Format) -> Array:
-    return terms.sum(axis=-1)
+    return np.asarray(terms.sum(axis=-1))
 
 
 def _all_but_last(terms: Array, fmt: Format) -> Array:

@@ -57,7 +57,7 @@ def _promising(excerpt: Excerpt, fit: Fit, lines: Array) -> Iterator[tuple[int, 
 
 def lines_within(excerpt: Excerpt, values: Array) -> Array:
     misses = ~excerpt.within(values, scaled_bound(excerpt, values))
-    return misses.sum(axis=1) <= np.minimum(0.01 * misses.shape[1], 0.1 * excerpt.suspects.sum(axis=1))
+    return np.asarray(misses.sum(axis=1) <= np.minimum(0.01 * misses.shape[1], 0.1 * excerpt.suspects.sum(axis=1)))
 
 
 def _odds(excerpt: Excerpt, fit: Fit, values: Array) -> Array:

@@ -73,7 +73,7 @@ def _narrow(excerpt: Excerpt, terms: Array) -> list[Cause]:
     def agreement(values: Array, lines: Array | slice, columns: slice) -> Array:
         actual, bound = excerpt.actual[lines, columns], excerpt.bound[lines, columns]
         close = np.abs(actual - values) <= cast[lines, columns] + np.minimum(bound, 2.0**-18 * np.abs(actual).max())
-        return close | ~(np.isfinite(actual) | np.isfinite(round_to(values, output)))
+        return np.asarray(close | ~(np.isfinite(actual) | np.isfinite(round_to(values, output))))
 
     ((_, output),) = excerpt.by_output()
     cast, length = excerpt.actual_cast, terms.shape[1]

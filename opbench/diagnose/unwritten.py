@@ -30,7 +30,7 @@ class _Axis:
         return self.shape[self.axis]
 
     def position(self, places: Array) -> Array:
-        return places // int(np.prod(self.shape[self.axis + 1 :])) % self.length
+        return np.asarray(places // int(np.prod(self.shape[self.axis + 1 :])) % self.length)
 
     def slabs(self, tensor: Array, start: int, end: int) -> Array:
         return np.moveaxis(tensor.reshape(self.shape), self.axis, 0)[start:end]
@@ -60,7 +60,7 @@ class _FlatParts(_Axis):
 
     def position(self, places: Array) -> Array:
         _, parts, columns = self.shape
-        return places // (parts * columns) * columns + places % columns
+        return np.asarray(places // (parts * columns) * columns + places % columns)
 
     def slabs(self, tensor: Array, start: int, end: int) -> Array:
         rows, columns = np.divmod(np.arange(start, end), self.shape[2])
@@ -141,7 +141,9 @@ def blank_tails(excerpt: Excerpt, actual: Mapping[str, Array]) -> Array:
 
 def _correlations(first: Array, second: Array) -> Array:
     first, second = (each - each.mean(axis=-1, keepdims=True) for each in (first, second))
-    return np.abs((first * second).sum(axis=-1)) / np.sqrt((first**2).sum(axis=-1) * (second**2).sum(axis=-1))
+    return np.asarray(
+        np.abs((first * second).sum(axis=-1)) / np.sqrt((first**2).sum(axis=-1) * (second**2).sum(axis=-1))
+    )
 
 
 def _garbage(excerpt: Excerpt, name: str, tensor: Array) -> str:
@@ -178,7 +180,8 @@ def _stale(excerpt: Excerpt, name: str, tensor: Array) -> str:
     }
     for axis, (key, source) in product(_axes(excerpt.problem, name), inputs.items()):
         start = next((each for each in axis.tails() if each <= axis.position(wrong).min()), 0)
-        if start and np.array_equal(*(axis.slabs(_bits(each), start, axis.length) for each in (tensor, source))):
+        found, old = (axis.slabs(_bits(each), start, axis.length) for each in (tensor, source))
+        if start and np.array_equal(found, old):
             return axis.describe(name, start, f"the values of {key}")
     return ""
 

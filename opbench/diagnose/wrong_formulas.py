@@ -49,7 +49,9 @@ def _fitted(excerpt: Excerpt, mutation: Mutation, start: float) -> float | None:
     weights = _weights(excerpt)
 
     def left(number: float) -> Array:
-        return np.nan_to_num((excerpt.actual - excerpt.evaluate(mutation.build(number))) * weights, posinf=0, neginf=0)
+        return np.asarray(
+            np.nan_to_num((excerpt.actual - excerpt.evaluate(mutation.build(number))) * weights, posinf=0, neginf=0)
+        )
 
     other = start * (1 + 1e-3) + 1e-3 * mutation.original * (start == 0)
     if start == mutation.original and not _points_the_same_way(excerpt, excerpt.evaluate(mutation.build(other))):

@@ -83,7 +83,7 @@ class Emulation(Values):
         terms, step = args[0] * scale, node.detail.step
         if node.kind is Kind.MATMUL:
             if not is_narrow:
-                return np.matmul(terms, args[1], dtype=np.float32).astype(np.float64)
+                return np.asarray(np.matmul(terms, args[1], dtype=np.float32).astype(np.float64))
             usual = 1 if node.size * node.length <= _TERM_BY_TERM else _INSTRUCTION_TERMS
             return narrow_product(terms, args[1], fmt, step if node.detail.format else usual) / scale
         if node.kind is Kind.SCAN:

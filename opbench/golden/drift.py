@@ -29,7 +29,7 @@ class Change:
 
 def _same(first: Array, second: Array) -> Array:
     """The sign and payload of a NaN differ between CPUs."""
-    return (first == second) | (np.isnan(first) & np.isnan(second))
+    return np.asarray((first == second) | (np.isnan(first) & np.isnan(second)))
 
 
 def measure(name: str, old: Array, new: Array, fmt: Format) -> Change | None:

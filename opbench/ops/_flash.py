@@ -34,7 +34,7 @@ class Scores:
     def visible(self, queries: slice, keys: slice) -> Array:
         query, key = np.arange(queries.start, queries.stop)[:, None] + self.offset, np.arange(keys.start, keys.stop)
         window = math.inf if self.window is None else self.window
-        return (key > query - window) & (key <= query if self.causal else key < query + window)
+        return np.asarray((key > query - window) & (key <= query if self.causal else key < query + window))
 
     def capped(self, q: Tile, k: Tile) -> Tile:
         scores = (q @ k.T) * self.scale

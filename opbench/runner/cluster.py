@@ -172,7 +172,7 @@ class _Dispatch:
                     self._on_every_worker("end", on_error="ignore", callback_timeout=10)
 
     def _on_every_worker(self, name: str, **keys: Any) -> dict[str, Any]:
-        return self._client.run(self._call, __version__, name, self._token, **keys)
+        return dict(self._client.run(self._call, __version__, name, self._token, **keys))
 
     def _hold(self, value: object) -> Any:
         """As a task's result, which unlike scattered data is made again when its worker dies."""

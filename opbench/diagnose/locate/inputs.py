@@ -63,7 +63,7 @@ def reduced_inputs(problem: Problem, name: str, index: tuple[int, ...]) -> dict[
     node, at = graph_of(problem)[name], view_index(problem, name, index)
     lines = {}
     for reduction in (each for each in _in_step(node) if each.kind in REDUCTIONS and each.shape == node.shape):
-        line = (*at[: reduction.axis], slice(None), *at[reduction.axis + 1 :])
+        line: tuple[int | slice, ...] = (*at[: reduction.axis], slice(None), *at[reduction.axis + 1 :])
         noun = "row" if reduction.axis == len(at) - 1 else "column"
         for label, view in _in_order(problem, dict(_stored(problem, reduction.args[0]))).items():
             lines[f"{noun} of {label}"] = view[line]

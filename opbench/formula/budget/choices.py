@@ -49,7 +49,7 @@ def discrete(model: Model, node: Node, value: Array, *operands: Bounded) -> Boun
 def where(model: Model, node: Node, value: Array, test: Bounded, a: Bounded, b: Bounded) -> Bounded:
     if test.is_exact and a.is_exact and b.is_exact:
         return Bounded(value)
-    error = np.where(test.value, a.error, b.error)
+    error: Any = np.where(test.value, a.error, b.error)
     if not test.is_exact:
         either = np.abs(np.subtract(a.value, b.value, dtype=np.float64)) + np.maximum(a.error, b.error)
         error = np.where(test.error > 0, either, error)

@@ -117,18 +117,18 @@ def masks(sites: Sites) -> Iterator[Mutation]:
     """A shifted mask may leave a row with nothing, for which some kernels give NaN and some give zeros."""
     for mutation in _shifted_masks(sites):
         if any(map(is_softmax, sites.of(Kind.DIVIDE))):
-            yield replace(mutation, build=lambda number, build=mutation.build: _with_empty_rows_zeroed(build(number)))
+            yield replace(mutation, build=partial(_with_empty_rows_zeroed, mutation))
         yield mutation
 
 
-def _with_empty_rows_zeroed(graph: Graph) -> Graph:
+def _with_empty_rows_zeroed(mutation: Mutation, number: int) -> Graph:
     def zeroed(old: Node, node: Node) -> Node:
         weights: Any = Traced(node)
         return (
             node_of(np.where(np.isnan(weights), 0.0, weights)) if old.kind is Kind.DIVIDE and is_softmax(old) else node
         )
 
-    return rewritten(graph, zeroed)
+    return rewritten(mutation.build(number), zeroed)
 
 
 def _shifted_masks(sites: Sites) -> Iterator[Mutation]:
@@ -195,5 +195,6 @@ def head_mappings(sites: Sites) -> Iterator[Mutation]:
                 fault,
                 description,
                 group,
-                lambda node, _, span=span: Traced(nodes.sliced(node.args[0], node.axis, span)),
+                lambda node, span: nodes.sliced(node.args[0], node.axis, span),
+                numbers=[span],
             )

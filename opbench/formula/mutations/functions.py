@@ -82,6 +82,10 @@ def _gate(tanh: Node) -> Node | None:
     return None
 
 
+def _erf_of(gate: Node, node: Node, number: None) -> Any:
+    return erf(Traced(gate) / math.sqrt(2))
+
+
 def gelus(sites: Sites) -> Iterator[Mutation]:
     for node in sites.of(Kind.FUNCTION):
         if node.detail == "erf":
@@ -91,9 +95,7 @@ def gelus(sites: Sites) -> Iterator[Mutation]:
             )
         elif node.detail == "tanh" and (gate := _gate(node)):
             description = "the erf GELU where the formula has tanh"
-            yield sites.mutation(
-                Fault.WRONG_GELU, description, [node], lambda node, _, z=gate: erf(Traced(z) / math.sqrt(2))
-            )
+            yield sites.mutation(Fault.WRONG_GELU, description, [node], partial(_erf_of, gate))
 
 
 def approximated(node: Node, coarse: Any) -> Any:

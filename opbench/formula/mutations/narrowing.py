@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -25,48 +25,43 @@ def narrowed(fmt: Format, node: Node, number: Any = None, direction: str = "near
     return on_grid(Traced(node), fmt, direction)
 
 
+def _squared_narrowly(fmt: Format, node: Node, number: None) -> Any:
+    return on_grid(np.square(on_grid(arg(node), fmt)), fmt)
+
+
+def _saturated(fmt: Format, node: Node, number: None) -> Any:
+    return on_grid(np.minimum(Traced(node), fmt.largest), fmt)
+
+
+def _in_one_pass(fmt: Format, node: Node, number: None) -> Any:
+    return one_pass(node, lambda x: on_grid(x * x, fmt))
+
+
 def squares(sites: Sites) -> Iterator[Mutation]:
-    for square in filter(squared, sites.of(Kind.MULTIPLY)):
+    for square, fmt in product(filter(squared, sites.of(Kind.MULTIPLY)), sites.formats):
         total = next((user for user in sites.consumers(square) if user.kind in (Kind.SUM, Kind.MEAN)), None)
-        for fmt in sites.formats:
-            ways = {
-                f"squares held in {fmt.name}": partial(narrowed, fmt),
-                f"values rounded to {fmt.name} and squared in it": lambda node, _, fmt=fmt: on_grid(
-                    np.square(on_grid(arg(node), fmt)), fmt
-                ),
-            }
-            if fmt == FLOAT16:
-                ways["squares held in float16, which stop at 65504"] = lambda node, _: on_grid(
-                    np.minimum(Traced(node), FLOAT16.largest), FLOAT16
-                )
-            for description, change in ways.items():
-                yield sites.mutation(Fault.NARROW_SQUARES, description, [square], change, is_plantable=bool(total))
-            if total and variance_of(total):
-                description = f"E[x^2] - E[x]^2 with x^2 held in {fmt.name}"
-                yield sites.mutation(
-                    Fault.NARROW_SQUARES,
-                    description,
-                    [total],
-                    lambda node, _, fmt=fmt: one_pass(node, lambda x: on_grid(x * x, fmt)),
-                )
+        ways = [(f"squares held in {fmt.name}", square, partial(narrowed, fmt))]
+        ways += [(f"values rounded to {fmt.name} and squared in it", square, partial(_squared_narrowly, fmt))]
+        if fmt == FLOAT16:
+            ways += [("squares held in float16, which stop at 65504", square, partial(_saturated, fmt))]
+        if total and variance_of(total):
+            ways += [(f"E[x^2] - E[x]^2 with x^2 held in {fmt.name}", total, partial(_in_one_pass, fmt))]
+        for description, node, change in ways:
+            yield sites.mutation(Fault.NARROW_SQUARES, description, [node], change, is_plantable=bool(total))
+
+
+def _rounded_another_way(node: Node, direction: str) -> Node:
+    return replace(node, detail=node.detail._replace(direction=direction))
 
 
 def casts(sites: Sites) -> Iterator[Mutation]:
     """The formula's own roundings. The final cast is no node."""
-    for node in sites.of(Kind.ROUND):
-        for direction in (
-            ("truncate", "floor")[: 1 if node.detail.format and node.detail.format.is_float else 2]
-            if node.detail.direction == "nearest"
-            else ()
-        ):
-            description = f"rounding {'toward zero' if direction == 'truncate' else 'down'}"
-            yield sites.mutation(
-                Fault.TRUNCATING_CAST,
-                description,
-                [node],
-                lambda node, way: replace(node, detail=node.detail._replace(direction=way)),
-                numbers=[direction],
-            )
+    for node in (each for each in sites.of(Kind.ROUND) if each.detail.direction == "nearest"):
+        is_float = node.detail.format is not None and node.detail.format.is_float
+        directions = ["truncate"] if is_float else ["truncate", "floor"]
+        yield sites.mutation(
+            Fault.TRUNCATING_CAST, "a cast by {}, not to nearest,", [node], _rounded_another_way, numbers=directions
+        )
 
 
 def _cut_operands(fmt: Format, direction: str, node: Node, number: None) -> Node:

@@ -37,7 +37,7 @@ def _over(node: Node, count: int) -> Any:
 def counts(sites: Sites) -> Iterator[Mutation]:
     for length, means in by_length([node for node in sites.of(Kind.SUM, Kind.MEAN) if _is_mean(sites, node)]).items():
         variances = [node for node in means if squared(node.args[0])]
-        details = {"change": _over, "numbers": [max(length - 1, 1)]}
+        details: dict[str, Any] = {"change": _over, "numbers": [max(length - 1, 1)]}
         if variances:
             yield sites.mutation(Fault.UNBIASED_VARIANCE, "a variance divided by N-1", variances, **details)
         for group in runs(means) if len(means) > 1 and sites.problem.op.is_gradient else ():
@@ -167,7 +167,7 @@ def _shifted(node: Node, by: int) -> Any:
     widths[node.axis] = (1, 0) if by > 0 else (0, 1)
     kept = Traced(nodes.sliced(node, node.axis, slice(-1) if by > 0 else slice(1, None)))
     if by > 0:
-        return np.pad(kept, widths)  # type: ignore[call-overload]
+        return np.pad(kept, widths)
     return nodes.concatenate([kept.node, nodes.sliced(node, node.axis, slice(-1, None))], node.axis)
 
 

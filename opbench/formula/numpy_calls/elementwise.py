@@ -36,6 +36,7 @@ for _name, _kind, _least in (
     _register(_name, _kind, _least)
 for _name in FUNCTIONS:
     _register(_name, Kind.FUNCTION, Type.FLOAT, detail=_name)
+_ufunc: np.ufunc
 for _ufunc in (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal):
     _register(_ufunc.__name__, Kind.COMPARE, Type.BOOL, detail=_ufunc, result=Type.BOOL)
 

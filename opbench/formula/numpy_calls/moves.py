@@ -29,6 +29,7 @@ def _transposing(function: Callable[..., Any], a: Any, *args: Any, **options: An
     return nodes.transpose(node, function(np.empty(range(len(node.shape))), *args, **options).shape)
 
 
+_function: Any
 for _function in (np.expand_dims, np.squeeze, np.atleast_1d, np.atleast_2d):
     handles(_function.__name__)(partial(_reshaping, _function))
 for _function in (np.transpose, np.swapaxes, np.moveaxis):
@@ -128,7 +129,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     widths, fills = (np.broadcast_to(each, (len(node.shape), 2)).tolist() for each in (pad_width, constant_values))
     for axis, (width, fill) in enumerate(zip(widths, fills, strict=True)):
         if mode != "constant":
-            node = _picking(node, axis, partial(np.pad, pad_width=width, mode=mode))  # type: ignore[arg-type]
+            node = _picking(node, axis, partial(np.pad, pad_width=width, mode=mode))
             continue
         shapes = [(*node.shape[:axis], each, *node.shape[axis + 1 :]) for each in width]
         before, after = (full_like(Traced(node), *each[:1], shape=each[1]) for each in zip(fill, shapes, strict=True))

@@ -121,7 +121,7 @@ def test_tf32_fails_with_the_line_that_declares_it():
     text = outcome("matmul", tf32, **keys)
     assert "narrow-operands" in text and "precision: {matmul: tf32}" in text
     assert outcome("matmul", tf32, **keys, precision={"matmul": "tf32"}) == "pass"
-    same_sign = dict.fromkeys("ab", {"dist": "uniform", "low": 0, "high": 1})
+    same_sign = {name: {"dist": "uniform", "low": 0, "high": 1} for name in "ab"}
     assert outcome("matmul", tf32, **keys, inputs=same_sign, precision={"matmul": "tf32"}) == "pass"
     assert outcome("matmul", tf32, **keys, inputs=same_sign, precision={"matmul": "tf32-nearest"}) != "pass"
 

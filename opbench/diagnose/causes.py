@@ -11,7 +11,7 @@ from opbench.cases.case import Case
 from opbench.diagnose.achievable import too_tight
 from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
 from opbench.diagnose.noise import noisy_roundings
-from opbench.diagnose.rounded_sums import rounded_sums
+from opbench.diagnose.rounded_sums import replayed_sums, rounded_sums
 from opbench.diagnose.sampling import excerpts
 from opbench.diagnose.scans import scan_faults
 from opbench.diagnose.truncation import truncation
@@ -76,7 +76,13 @@ def find_faults(
         return matches(excerpt, (each for each in every if each.evidence is evidence)) if is_possible else []
 
     def formulas() -> list[Cause]:
-        return ranked(found, matching(Evidence.FITTED)) if (found := matching(Evidence.VALUES)) else []
+        found = matching(Evidence.VALUES)
+        causes = ranked(found, matching(Evidence.FITTED)) if found else []
+        # Where few terms matter, a narrow accumulator gives the same as one rounding, and is the likelier mistake.
+        if causes and causes[0].name == Fault.NARROW_INTERMEDIATE and (orders := replayed_sums(excerpt)):
+            evidence = f"{orders[0].evidence}; this case cannot tell it from {Fault.NARROW_INTERMEDIATE}"
+            return [replace(orders[0], evidence=evidence), causes[0]]
+        return causes
 
     def roundings(found: list[Cause]) -> list[Cause]:
         return [] if found and any(map(_is_beyond_rounding, others())) else found
@@ -84,8 +90,8 @@ def find_faults(
     if only_zeros or excerpt.wrong_outputs <= set(blank):
         # An overflow, or padding that swamps a row, can also leave nothing but zeros.
         swamping = [each for each in formulas() if each.name in _CAN_LEAVE_ZEROS]
-        # A kernel that wrote its other outputs has hardly forgotten this one.
-        return swamping + zeros if len(blank) < len(outputs) else zeros + swamping
+        # A kernel that wrote its other outputs has hardly forgotten the first.
+        return swamping + zeros if len(blank) < len(outputs) and next(iter(actual)) in blank else zeros + swamping
     return _first(
         # An overflow may happen to fall in the tail, and a formula that predicts its place says more.
         lambda: formulas() if np.isnan(excerpt.actual).any() else [],

@@ -109,11 +109,16 @@ def _was_replayed(excerpt: Excerpt, mutation: Mutation) -> bool:
     if mutation.evidence is Evidence.VALUES:
         return mutation.fault is not Fault.APPROXIMATE_FUNCTION
     narrow = [node for node in ordered(mutation.build(mutation.numbers[0]).values()) if node.kind is Kind.MATMUL]
-    return not any(node.detail.format for node in narrow)
+    # 16-bit outputs show a line's sums too coarsely to rule a narrow accumulator out.
+    return not any(node.detail.format for node in narrow) and (
+        bool(narrow) or all(fmt.bits > 16 for _, fmt in excerpt.by_output())
+    )
 
 
 def _would_have_matched(excerpt: Excerpt, mutation: Mutation) -> bool:
     """Only a rounding of something that kernels compute each in their own way can escape its replay."""
+    if mutation.evidence is Evidence.NOISE:
+        return bool(excerpt.is_totals or traced(excerpt).scanned)
     if mutation.fault is Fault.NARROW_OPERANDS:
         products = [node for node in ordered(excerpt.graph.values()) if node.kind is Kind.MATMUL]
         return all(behind(each).kind is Kind.LOAD for node in products for each in node.args)

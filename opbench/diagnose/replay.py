@@ -72,7 +72,7 @@ def _odds(excerpt: Excerpt, fit: Fit, values: Array) -> Array:
     return np.where(fit.usable, np.log2(ratio).clip(-4, 16), 6)
 
 
-def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
+def replayed(excerpt: Excerpt, fit: Fit, missed: float = _MISSED_LINES) -> list[Cause]:
     lines = excerpt.worst_lines(4096, 4)
     probe, wrong = excerpt.take(lines), excerpt.suspects.any(axis=1)
     # Equal rows are one piece of evidence.
@@ -88,7 +88,7 @@ def replayed(excerpt: Excerpt, fit: Fit) -> list[Cause]:
         has_stalled = (np.abs(fit.shifts) > np.abs(fit.exact) / 4).all() and excerpt.is_totals
         rank = 1 if has_stalled else rank
         bits = float((_odds(excerpt, fit, values) * agrees)[distinct].sum() - np.log2(rank))
-        if (~agrees).sum() <= max(_MISSED_LINES * wrong.sum(), wrong.sum() >= 3) and bits > best[0]:
+        if (~agrees).sum() <= max(missed * wrong.sum(), missed > 0 and wrong.sum() >= 3) and bits > best[0]:
             evidence = f"matches {family.description} in {agrees.sum()} of {excerpt.lines} {excerpt.noun} examined"
             best = bits, [Cause(family.name, evidence)]
             if agrees.mean() >= 0.95 and bits > max(3 * _BITS, 3 * wrong.sum()):

@@ -36,6 +36,17 @@ def rounded_sums(excerpt: Excerpt) -> list[Cause]:
     return [cause_at(most_off.place, each.name, each.evidence) for each in found]
 
 
+def replayed_sums(excerpt: Excerpt) -> list[Cause]:
+    """Only an order of 16-bit adds that gives every line."""
+    trace = traced(excerpt)
+    if (
+        len({terms.shape for terms in trace.summed}) != 1
+        or not (fit := fit_sums(excerpt, range(len(trace.summed)))).holds
+    ):
+        return []
+    return [cause_at(trace.sums[0][0].place, each.name, each.evidence) for each in replayed(excerpt, fit, missed=0)]
+
+
 def _is_rounded_once(excerpt: Excerpt, fit: Fit) -> bool:
     """Sound sums whose results are kept in 16 bits: that is a narrow intermediate value, not a narrow accumulator."""
     fmt, wrong = narrow_formats(excerpt.problem.dtype)[0], excerpt.suspects.any(axis=1)

@@ -10,14 +10,16 @@ from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import NEARLY_ALL, cause_at
 from opbench.diagnose.orders import running_sums, tiled
 from opbench.formula.faults import Fault
-from opbench.formula.graph import behind
+from opbench.formula.graph import Kind
 from opbench.formula.mutations.sites import narrow_formats, tile_sizes
 from opbench.judge.results import Cause
 
 
 def scan_faults(excerpt: Excerpt) -> list[Cause]:
+    names = [name for name in excerpt.graph if name in excerpt.wrong_outputs and excerpt.graph[name].kind is Kind.SCAN]
+    excerpt = excerpt.only(names[:1]) if names else excerpt
     trace = traced(excerpt)
-    if [node for node, _ in trace.scans] != [behind(node) for node in excerpt.graph.values()] or len(trace.scans) != 1:
+    if not names or len(trace.scans) != 1:
         return []
     (terms,) = trace.scanned
     found = (_narrow(excerpt, terms) or _steps(excerpt, terms)) if terms.shape[1] > 1 else []

@@ -67,8 +67,8 @@ def _fitted(excerpt: Excerpt, mutation: Mutation, start: float) -> float | None:
         other_left = left(other)
         if np.square(other_left).sum() < np.square(best_left).sum():
             best, other, best_left, other_left = other, best, other_left, best_left
-    # A factor near zero is something left out, and no constant.
-    return best if best != mutation.original and (abs(best) > 0.01 or mutation.original != 1) else None
+    # A number near zero is something left out, and no constant.
+    return best if best != mutation.original and abs(best / mutation.original) > 0.01 else None
 
 
 def _tried(probe: Excerpt, mutations: Iterable[Mutation]) -> Iterator[tuple[float, Mutation, Any]]:
@@ -76,7 +76,7 @@ def _tried(probe: Excerpt, mutations: Iterable[Mutation]) -> Iterator[tuple[floa
     work = 0
     for mutation in mutations:
         numbers = list(mutation.numbers)
-        if not numbers or (cost := probe.cost(mutation.build(numbers[0]))) > _WHOLE_WORK - work:
+        if not numbers or (cost := probe.cost(mutation.build(numbers[0]))) > max(_WHOLE_WORK - work, 0):
             continue
         work += cost * (3 if mutation.evidence is Evidence.FITTED else 1)
         if mutation.evidence is Evidence.FITTED:

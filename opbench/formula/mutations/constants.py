@@ -16,6 +16,7 @@ from opbench.formula.trace import traced
 from opbench.formula.traced import Traced
 
 _LARGEST_EPSILON = 0.1
+_USUAL_EPSILONS = (1e-3, 1e-5, 1e-6, 1e-8, 1e-12)
 _PLANTED_FACTOR = 1.01
 
 
@@ -100,6 +101,7 @@ def ignored_attributes(sites: Sites) -> Iterator[Mutation]:
         if isinstance(asked, bool | str) or asked is None or (each.whole and each.minimum is None):
             continue
         others = [each.default, *((asked + 1, asked - 1) if isinstance(asked, int) else (1.0,))]
+        others += _USUAL_EPSILONS if each.name in ("eps", "epsilon") else ()
         numbers = [other for other in dict.fromkeys(others) if other != asked]
         place = next((node.place for node in sites.of(Kind.CONSTANT) if not node.shape and node.detail == asked), None)
         build = partial(_with_attribute, sites, each.name)

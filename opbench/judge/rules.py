@@ -103,13 +103,11 @@ class Auto(Rule):
         allowed = np.multiply(powers, cast, out=powers)
         allowed += sample.bound
         # Under a power of two the spacing halves, so a result there has had a smaller cast error.
+        is_below &= sample.difference <= allowed
         below = np.flatnonzero(is_below)
         if below.size:
-            size, error, limit, expected, bound = (
-                sample.pick(each, below) for each in (sizes, sample.difference, allowed, sample.magnitude, sample.bound)
-            )
-            smaller = cast * binade(np.maximum(size, (expected + bound) / 2), fmt) + bound
-            allowed.flat[below] = np.where(error <= limit, smaller, limit)
+            size, expected, bound = (sample.pick(each, below) for each in (sizes, sample.magnitude, sample.bound))
+            allowed.flat[below] = cast * binade(np.maximum(size, (expected + bound) / 2), fmt) + bound
         return allowed
 
     def slack(self, sample: Sample, allowed: Any) -> Any:

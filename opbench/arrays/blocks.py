@@ -95,11 +95,16 @@ def read_ahead(items: Iterable[Item], count: Callable[[], int]) -> Iterator[Item
 
 def ordered_map(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Results in the order of `items`, with only a few of them held at a time."""
-    # Of nested loops, the outermost that has several items shows the progress.
-    inner_watcher = None if len(items) > 1 else _watcher.get()
+    if len(items) == 1:
+        report_progress(0, 1)
+        with np.errstate(all="ignore"):
+            only = function(items[0])
+        yield only
+        return
 
     def quietly(item: Item) -> Result:
-        with _numpy_for_blocks(), watched(inner_watcher):
+        # Of nested loops, the outermost that has several items shows the progress.
+        with _numpy_for_blocks(), watched(None):
             return function(item)
 
     threads = min(_threads.get(), len(items) // 2)

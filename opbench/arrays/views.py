@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Layout(StrEnum):
     TRANSPOSED = "transposed"
 
 
+@lru_cache(maxsize=256)
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -20,6 +20,7 @@ from opbench.formula.graph import Graph, Kind, behind
 from opbench.formula.operator import Problem
 from opbench.formula.points import with_points, with_tables
 from opbench.formula.precision import Precision
+from opbench.formula.reuse import reused
 from opbench.formula.trace import call_eagerly, derived_graph, graph_of, input_nodes
 from opbench.formula.values import Values
 
@@ -66,7 +67,9 @@ class Reference:
         self._stride = stride
         self.shapes = {name: node.shape for name, node in graph.items()}
         graph = {name: node for name, node in graph.items() if node.size}
-        self._graph = with_tables(graph if interpreter else promised(problem, graph))
+        formats = None if interpreter else tuple(problem.slots[name].format for name in graph)
+        key = "prepared", tuple(graph.items()), problem.precision, problem.dtype, formats
+        self._graph = reused(key, lambda: with_tables(graph if interpreter else promised(problem, graph)))
         self._source: Evaluation | Looks
         self._run: Callable[[Plan, Region], list[Any]]
         if interpreter is None:
@@ -101,7 +104,9 @@ class Reference:
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        return [(plan, each) for plan in plans(list(self._graph.values())) for each in plan.regions()[:: self._stride]]
+        nodes = tuple(self._graph.values())
+        found = reused(("plans", nodes), lambda: list(plans(nodes)))
+        return [(plan, each) for plan in found for each in plan.regions()[:: self._stride]]
 
     def names(self, block: Block) -> dict[str, int]:
         """The outputs that a block gives, each with its place among the plan's targets."""
@@ -208,16 +213,20 @@ def check_outputs(problem: Problem) -> None:
         expected(problem, graph_of(problem), rounded=True)
 
 
+def _has_free_rows(problem: Problem) -> bool:
+    graph, rows = graph_of(problem), input_nodes(problem)[problem.op.inputs[0].name].shape[0]
+    traced = [node for node in graph.values() if node.kind is not Kind.CALL and node.shape[0] == rows]
+    return rows < 2 or (len(traced) == len(graph) and Plan([(node, cut_of(node, [0])) for node in traced]).is_free)
+
+
 def check_rowwise(problem: Problem) -> None:
     """Refuse a formula that is declared rowwise but whose first row depends on the second."""
     op = problem.op
     if not op.rowwise:
         return
-    inputs, graph = input_nodes(problem), graph_of(problem)
-    rows = inputs[op.inputs[0].name].shape[0]
-    traced = [node for node in graph.values() if node.kind is not Kind.CALL and node.shape[0] == rows]
-    if rows < 2 or (len(traced) == len(graph) and Plan([(node, cut_of(node, [0])) for node in traced]).is_free):
+    if reused(("rows", tuple(graph_of(problem).values())), partial(_has_free_rows, problem)):
         return
+    inputs = input_nodes(problem)
 
     def first_rows(count: int) -> dict[str, Array]:
         has_rows = {tensor.name for tensor in op.inputs if "..." in tensor.pattern}

@@ -1,7 +1,7 @@
 """Tracing an operator's formula, for a problem's shapes, dtypes and attributes, into a graph."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from opbench.formula.loading import line_in
 from opbench.formula.marks import may_round
 from opbench.formula.nodes import Untraceable
 from opbench.formula.operator import Operator, Problem, Tensor
+from opbench.formula.reuse import reused
 from opbench.formula.traced import Traced, node_of
 
 _graphs: WeakKeyDictionary[Problem, Graph] = WeakKeyDictionary()
@@ -107,6 +108,11 @@ def as_output(node: Node) -> Node:
     return node if node.shape else nodes.reshape(node, (1,))
 
 
+def _structure(problem: Problem) -> Hashable:
+    """All that tracing can see."""
+    return problem.op, repr(problem.attributes), tuple(problem.slots.items()), problem.recomputed
+
+
 def _derived(problem: Problem, x: Node, names: Collection[str]) -> dict[str, Node]:
     found = {tensor.name: tensor.derive for tensor in problem.op.inputs if tensor.name in names}
     try:
@@ -119,7 +125,8 @@ def _derived(problem: Problem, x: Node, names: Collection[str]) -> dict[str, Nod
 
 def derived_graph(problem: Problem, names: Collection[str]) -> Graph:
     """Inputs that a forward pass would have saved, as it would compute them from x."""
-    derived = _derived(problem, input_nodes(problem)["x"], names)
+    key = "derived", _structure(problem), frozenset(names)
+    derived = reused(key, lambda: _derived(problem, input_nodes(problem)["x"], names))
     for name, node in derived.items():
         if node.size != math.prod(shape := problem.slots[name].shape):
             raise CaseError(
@@ -163,7 +170,7 @@ def graph_of(problem: Problem) -> Graph:
         # Without its tensors, so that the graph does not keep the problem alive.
         bare = Problem(problem.op, problem.attributes, problem.dtype, problem.precision, problem.slots)
         try:
-            _graphs[problem] = traced(problem)
+            _graphs[problem] = reused(("graph", _structure(problem)), partial(traced, problem))
         except CaseError as error:
             raise CaseError(_explained(problem.op, error)) from None
         except MemoryError:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from opbench.backends import open_backend
 from opbench.backends.base import Backend
 from opbench.cases.case import Case
 from opbench.errors import OpbenchError
+from opbench.formula.reuse import reusing
 from opbench.judge.results import CaseResult
 from opbench.runner.case import RunOptions, run_case
 
@@ -48,10 +49,16 @@ def map_cases(
 ) -> Generator[Result, None, None]:
     """`function` of each case, in order. `weight` is how many times it runs a case."""
 
+    kept: dict[Hashable, Any] = {}
+
+    def run(case: Case) -> Result:
+        with reusing(kept):
+            return function(case)
+
     def here(chunk: range) -> Iterator[Result]:
         for index in chunk:
             with blocks.using_threads(threads):
-                result = function(cases[index])
+                result = run(cases[index])
             yield result
 
     chunks = list(_chunks(cases, weight))
@@ -60,7 +67,7 @@ def map_cases(
     if processes < 2 or len(forked) < 2 or sys.platform != "linux":
         yield from here(range(len(cases)))
         return
-    with closing(_on_processes(function, cases, forked, min(processes, len(forked)))) as finished:
+    with closing(_on_processes(run, cases, forked, min(processes, len(forked)))) as finished:
         for chunk in chunks:
             yield from next(finished) if cases[chunk[0]].bytes < _LARGE else here(chunk)
 

@@ -36,6 +36,8 @@ def check_dtypes(problem: Problem, machine: Machine) -> None:
 
 def _unwritten(slot: Slot) -> Array:
     """NaN throughout. Fresh pages are slow to touch, so threads share them."""
+    if slot.bytes < blocks.BLOCK_ELEMENTS:
+        return poisoned(slot.shape, slot.format)
     tensor, nan = np.empty(slot.shape, slot.format.storage), poisoned((), slot.format)
     flat = tensor.reshape(-1)
     blocks.for_each(lambda span: flat[span].fill(nan), blocks.spans(flat.size, 16 * blocks.BLOCK_ELEMENTS))

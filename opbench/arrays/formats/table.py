@@ -66,7 +66,7 @@ class Format:
         """Whether NumPy itself has it, so that a .npy file can name it."""
         return not self.held_in and (self.is_integer or self.bits > 8)
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         """Bytes in memory. It says nothing of precision."""
         return 1 << (max(self.bits, 8) - 1).bit_length() - 3
@@ -75,15 +75,15 @@ class Format:
     def is_float(self) -> bool:
         return Has.FRACTIONS in self.has
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return not self.is_float
 
-    @property
+    @cached_property
     def has_infinity(self) -> bool:
         return Has.INFINITY in self.has
 
-    @property
+    @cached_property
     def has_nan(self) -> bool:
         return Has.NAN in self.has
 
@@ -91,19 +91,19 @@ class Format:
     def max_exponent(self) -> int:
         return int(self.largest).bit_length() - 1
 
-    @property
+    @cached_property
     def unit_roundoff(self) -> float:
         return math.ldexp(0.5, -self.mantissa_bits) if self.is_float else 0.0
 
-    @property
+    @cached_property
     def smallest_normal(self) -> float:
         return math.ldexp(1, self.min_exponent)
 
-    @property
+    @cached_property
     def smallest_subnormal(self) -> float:
         return math.ldexp(self.smallest_normal, -self.mantissa_bits) if self.is_float else 1.0
 
-    @property
+    @cached_property
     def lowest(self) -> float:
         """The least finite value: an exact int for an integer format."""
         if Has.NEGATIVES in self.has:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from opbench.errors import CaseError
 from opbench.formula.budget import choices, elementwise, products, sums
 from opbench.formula.budget.bounded import Bound, Bounded, Model
 from opbench.formula.graph import MOVES, Graph, Kind, Node, Type, behind, ordered
+from opbench.formula.reuse import reused
 from opbench.formula.values import Values, mover, value_of
 
 RULES: dict[Kind, Callable[..., Bounded]] = {
@@ -45,8 +47,15 @@ RULES: dict[Kind, Callable[..., Bounded]] = {
     Kind.SCATTER_ADD: sums.scatter_add,
     Kind.MATMUL: products.matmul,
 }
+_size = attrgetter("size")
 _RANKS = (Kind.ARGMAX, Kind.ARGSORT)
 _DECISIONS = (Kind.COMPARE, Kind.SIGN, Kind.ROUND, Kind.DISCRETE, *_RANKS)
+
+
+def _decided_on(graph: Graph) -> set[Node]:
+    every = ordered(graph.values())
+    every += ordered(node.detail[1] for node in every if node.kind is Kind.TABLE)
+    return set(ordered(arg for node in every if node.kind in _DECISIONS for arg in node.args))
 
 
 class Budget(Values):
@@ -55,9 +64,7 @@ class Budget(Values):
     def __init__(self, model: Model, graph: Graph, ignored: Collection[Node] = ()) -> None:
         super().__init__()
         self._model, self._ignored = model, ignored
-        every = ordered(graph.values())
-        every += ordered(node.detail[1] for node in every if node.kind is Kind.TABLE)
-        self._decided_on = set(ordered(arg for node in every if node.kind in _DECISIONS for arg in node.args))
+        self._decided_on = reused(("decided on", *graph.values()), lambda: _decided_on(graph))
         self._results = {behind(node) for node in graph.values()}
 
     def constant(self, node: Node, array: Array) -> Bounded:
@@ -84,7 +91,7 @@ class Budget(Values):
             return value
         if node.type is not Type.FLOAT and kind not in _RANKS and (kind is Kind.LOAD or all(a.is_exact for a in args)):
             return Bounded(value)
-        if not value.size or (kind is not Kind.CONCATENATE and not all(each.size for each in node.args)):
+        if not value.size or (kind is not Kind.CONCATENATE and 0 in map(_size, node.args)):
             return Bounded(value)
         if kind is Kind.SUM and node in self._results:
             return sums.total(self._model, node, value, *args, is_scaled=False)

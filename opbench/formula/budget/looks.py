@@ -16,6 +16,7 @@ from opbench.formula.emulation import Emulation
 from opbench.formula.evaluation import Evaluation
 from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, Type, ordered
 from opbench.formula.precision import Precision
+from opbench.formula.reuse import reused
 from opbench.formula.values import Values
 
 SAMPLES = 16
@@ -33,7 +34,7 @@ class Looks:
 
     def __init__(self, inputs: Mapping[str, Array], graph: Graph, precision: Precision) -> None:
         self._inputs, self._graph, self._precision = inputs, graph, precision
-        every = ordered(graph.values())
+        every = reused(("ordered", *graph.values()), lambda: ordered(graph.values()))
         summed = ordered(arg for node in every if node.kind in ADDS_UP for arg in node.args if arg.points)
         self._points = [node for node in summed if node.kind is Kind.MAY_ROUND and node.size > 1]
         self._sampled, self._wide = self._points, precision

@@ -207,7 +207,7 @@ def has_product(node: Node) -> bool:
 
 def _block_size(node: Node) -> int:
     matrices = [math.prod(each.args[1].shape[-2:]) for each in ordered([node]) if each.kind is Kind.MATMUL]
-    return min(max([blocks.BLOCK_ELEMENTS, *(size // 2 for size in matrices)]), _PRODUCT_BLOCKS * blocks.BLOCK_ELEMENTS)
+    return min(max([blocks.BLOCK_ELEMENTS, *(size // 4 for size in matrices)]), _PRODUCT_BLOCKS * blocks.BLOCK_ELEMENTS)
 
 
 def free_axes(node: Node) -> dict[int, bool]:

@@ -32,16 +32,10 @@ class _Floors(NamedTuple):
     smallest_normal: float = 0.0
     # A share of the bound. None where `spacing` is low enough to stand for it.
     bound: float | None = None
-    # Under rtol and atol, the same share of each.
-    line: tuple[float, float] | None = None
+    absolute: float = np.inf
 
     def reached(self, error: Array, expected: Array, bound: Any) -> Array:
         floor = (expected.view(np.int64) & EXPONENT_FIELD[8]).view(np.float64)
-        over_line = None
-        if self.line is not None:
-            line = floor * self.line[0]
-            line += self.line[1]
-            over_line = error > line
         if self.smallest_normal and self.spacing < self.relative:
             # Scaled so that one product serves both.
             coarse = np.maximum(floor, self.smallest_normal)
@@ -53,7 +47,16 @@ class _Floors(NamedTuple):
         keep: Array = error > floor
         if self.bound is not None:
             keep |= error > np.multiply(bound, self.bound, out=floor, dtype=np.float64)
-        return keep if over_line is None else np.logical_or(keep, over_line, out=keep)
+        if self.absolute < np.inf:
+            keep |= error > self.absolute
+        return keep
+
+    def with_line(self, slope: float, intercept: float) -> "_Floors":
+        """These floors, and `slope * power + intercept`. An error under the others tells how large the power is."""
+        steepest = self.relative if self.smallest_normal else min(self.relative, self.spacing)
+        if slope > steepest:
+            return self
+        return self._replace(absolute=intercept / (1 - _JUST_UNDER * slope / steepest) if slope else intercept)
 
 
 def notable_places(sample: Sample, rule: Auto | Fixed) -> Array | None:
@@ -97,8 +100,9 @@ def _under_fixed(probe: Sample, rule: Fixed, floors: _Floors, half_step: float) 
     used = min(used, _JUST_UNDER)
     beyond = min(used, _floor((probe.difference - ulp(probe.magnitude, probe.format, 0.5)) / allowed))
     return [
-        floors._replace(spacing=half_step, line=(used * rule.rtol, used * rule.atol)),
-        floors._replace(line=(beyond * rule.rtol, beyond * rule.atol)),
+        floors._replace(spacing=half_step).with_line(used * rule.rtol, used * rule.atol),
+        floors.with_line(beyond * rule.rtol, beyond * rule.atol),
+        floors._replace(relative=min(floors.relative, beyond * rule.rtol)),
     ]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,6 @@ class Looks:
             self._sampled = [node for node in every if node.kind is not Kind.ROUND]
             self._wide = replace(precision, compute=FLOAT32, accumulate=FLOAT32)
         self._first = Evaluation(inputs, Budget(Model(self._wide), graph))
-        self._prepared: set[Plan] = set()
 
     @property
     def is_sampled(self) -> bool:
@@ -64,18 +62,14 @@ class Looks:
         return self._first.run_next(plan, region)
 
     def prepare_second(self, plan: Plan) -> None:
-        if plan in self._prepared:
-            return
-        for evaluation in self._second[:3]:
+        # So that they are held once: inputs are the same to every budget, and to every sample that leaves them be.
+        loads = {node: each for node, each in self._first.wholes.items() if node.kind is Kind.LOAD}
+        for evaluation in self._second[:2] if self._wide is self._precision else ():
+            evaluation.wholes |= loads
+        for evaluation in self._second[2:]:
+            evaluation.wholes |= {node: each.value for node, each in loads.items() if node not in self._sampled}
+        for evaluation in self._second:
             evaluation.prepare(plan)
-        # What lies before every sampled rounding is the same in each sample.
-        sampled = set(self._sampled)
-        for earlier, sample in pairwise(self._second[2:]):
-            sample.wholes |= {
-                node: each for node, each in earlier.wholes.items() if sampled.isdisjoint(ordered([node]))
-            }
-            sample.prepare(plan)
-        self._prepared.add(plan)
 
     def second(self, plan: Plan, region: Region) -> list[Bound]:
         """For each target, a bound to allow where it exceeds the first look's."""

@@ -55,7 +55,7 @@ def _carried(model: Model, operand: Node, own: Bounded, other: Bounded, is_left:
     error = own.full_error
     errors = Bounded(error).without_sign()
     if model.look is Look.WORST:
-        return product(error, other.magnitude + other.error if is_left else other.magnitude)
+        return product(error, other.magnitude + other.error) if is_left and not other.is_exact else sizes(1)
     independent = np.sqrt(sizes(2))
     if model.look is Look.FIRST:
         return np.minimum(spread(operand) * independent, sizes(1)) if operand.points else independent
@@ -71,7 +71,8 @@ def _along_the_sum(
     count = a.value.shape[-1]
     prefix, level, peak, drift = np.zeros(value.shape), np.abs(value), np.abs(value), np.zeros(value.shape)
     for span in blocks.spans(count, min(max(count // _STRETCHES, 16), 256)):
-        added, sizes = a.value[..., span] @ b.value[..., span, :], a.magnitude[..., span] @ b.magnitude[..., span, :]
+        left, right = a.value[..., span], b.value[..., span, :]
+        added, sizes = left @ right, np.abs(left, dtype=float) @ np.abs(right, dtype=float)
         prefix += added
         before, level = level, np.maximum(np.abs(prefix), np.abs(value - prefix))
         # Terms of mixed signs still leave a few times 1/sqrt(n) of their sizes.

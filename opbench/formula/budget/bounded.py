@@ -107,7 +107,6 @@ class Bounded:
         # Of indices: which of some other indices would be as right.
         self.admits: Callable[[Array], Array] | None = None
         self._magnitude: Array | None = None
-        self._squares: Array | None = None
         self._rough: dict[int, Array] = {}
         self._error: Bound = None
 
@@ -116,12 +115,6 @@ class Bounded:
         if self._magnitude is None:
             self._magnitude = np.abs(self.value, dtype=np.float64)
         return self._magnitude
-
-    @property
-    def squares(self) -> Array:
-        if self._squares is None:
-            self._squares = np.square(self.value, dtype=np.float64)
-        return self._squares
 
     def without_sign(self) -> "Bounded":
         """For a value that is never negative."""

@@ -38,7 +38,8 @@ def _sizes(a: Bounded, b: Bounded, power: int) -> Array:
         result: Array = left @ right
         if result.max() < np.inf and result.min() > _FAR_FROM_UNDERFLOW * max(1, left.max(), right.max()):
             return result.astype(np.float64)
-    return _product(a.magnitude, b.magnitude) if power == 1 else _product(a.squares, b.squares)
+    size = np.abs if power == 1 else np.square
+    return _product(size(a.value, dtype=np.float64), size(b.value, dtype=np.float64))
 
 
 def _carried(model: Model, operand: Node, own: Bounded, other: Bounded, is_left: bool) -> Bound:
@@ -53,7 +54,7 @@ def _carried(model: Model, operand: Node, own: Bounded, other: Bounded, is_left:
     if own.is_exact:
         return 0.0
     error = own.full_error
-    errors = Bounded(error).without_sign()
+    errors = Bounded(error)
     if model.look is Look.WORST:
         return product(error, other.magnitude + other.error) if is_left and not other.is_exact else sizes(1)
     independent = np.sqrt(sizes(2))

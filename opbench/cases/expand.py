@@ -97,7 +97,8 @@ def _slots(entry: Entry, shapes: Shapes, dtype: Format, attributes: Attributes) 
                 slots[tensor.name] = _slot(like.shape, given.get("dtype") or like.format.name)
                 continue
             shape = given["shape"] if "shape" in given else shapes[tensor.name]
-            slots[tensor.name] = _slot(shape, given.get("dtype") or tensor.dtype or dtype.name)
+            usual = tensor.dtype or (tensor.integer_dtype if dtype.bits < 32 and not dtype.is_float else "")
+            slots[tensor.name] = _slot(shape, given.get("dtype") or usual or dtype.name)
             chosen += [tensor.name] * (shape != shapes.get(tensor.name))
     try:
         if entry.op.inputs[0].name in chosen:

@@ -35,6 +35,7 @@ from opbench.sim.simulator import simulate
 _SMALL = 1 << 18
 _GROSS_ULP = 16
 _TOO_SHORT_TO_STALL = 64
+_FEWEST_IN_ONE_OUTPUT = 16
 _CAN_LEAVE_ZEROS = (Fault.EXP_OVERFLOW, Fault.PADDING_COUNTED, Fault.NARROW_SQUARES)
 
 
@@ -107,9 +108,27 @@ def find_faults(
             for each in (Fault.NARROW_ACCUMULATOR, Fault.TRUNCATING_CAST, Fault.NARROW_CARRY)
         ),
         lambda: ranked(matching(Evidence.FITTED), []),
+        lambda: _in_first_output(excerpt),
         lambda: roundings(noisy_roundings(excerpt, every)),
         lambda: _first(*(partial(_stalled_sum, each, outputs) for each in others())),
     )
+
+
+def _in_first_output(excerpt: Excerpt) -> list[Cause]:
+    """A wrong formula may take another form in the other outputs, as it does in a gradient."""
+    if len(excerpt.graph) < 2:
+        return []
+    name = next(name for name in excerpt.graph if name in excerpt.wrong_outputs)
+    own = excerpt.only([name])
+    if own.suspects.sum() < _FEWEST_IN_ONE_OUTPUT or not can_fit(own):
+        return []
+    every = [each for each in mutations(own.problem, own.graph) if not each.fault.startswith("narrow")]
+    found, fitted = (
+        matches(own, (each for each in every if each.evidence is evidence))
+        for evidence in (Evidence.VALUES, Evidence.FITTED)
+    )
+    causes = ranked(found, fitted) or ranked(fitted, [])
+    return [replace(each, evidence=f"{name} {each.evidence}; other outputs are not explained") for each in causes[:1]]
 
 
 def _is_beyond_rounding(excerpt: Excerpt) -> bool:

@@ -10,6 +10,7 @@ from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
 from opbench.diagnose.fitting import fit_sums
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import cause_at
+from opbench.diagnose.wrong_formulas import affordable
 from opbench.formula.budget.looks import sample_scales
 from opbench.formula.emulation import Emulation
 from opbench.formula.faults import Fault
@@ -138,7 +139,7 @@ def noisy_roundings(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Cau
         for each in mutations
         if each.evidence is Evidence.NOISE or (each.fault in _ROUNDINGS and each.is_plantable)
     ]
-    scores = list(filter(None, (_score(excerpt, each, usable) for each in tried)))
+    scores = list(filter(None, (_score(excerpt, each, usable) for each in affordable(excerpt, tried, 4))))
     # Errors that a line's sums explain are one piece of evidence a line, not one an element.
     margin = max(8, usable.sum() / 100) * (max(usable.shape[1] / 10, 1) if _is_by_lines(excerpt) else 1)
     # What could have been replayed has been already, and must do clearly better to be believed now.

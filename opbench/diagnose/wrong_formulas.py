@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
 from opbench.diagnose.intercept import traced
 from opbench.diagnose.matching import cause_at, misfit, reproduced, scatter
 from opbench.formula.faults import Fault
+from opbench.formula.graph import Kind, ordered
 from opbench.formula.mutations.sites import Evidence, Mutation
 from opbench.judge.results import Cause
 
@@ -19,6 +21,8 @@ _FITTING_STEPS = 12
 _VAGUE = (Fault.NARROW_INTERMEDIATE,)
 # The elements of whole tensors that all the candidates together may go through.
 _WHOLE_WORK = 16 * AFFORDABLE
+# The candidates of one search times the steps of the formula.
+_NODE_WORK = 100_000
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,17 @@ def _fitted(excerpt: Excerpt, mutation: Mutation, start: float) -> float | None:
     return best if best != mutation.original and abs(best / mutation.original) > 0.01 else None
 
 
+def affordable(excerpt: Excerpt, mutations: Iterable[Mutation], runs: int = 1) -> list[Mutation]:
+    """A long formula, such as an unrolled loop, has many mutations that are each slow. Every fault gets its turn."""
+    listed, most = list(mutations), _NODE_WORK // (runs * len(excerpt.parts))
+    turns = {fault: count() for fault in Fault}
+    return listed if len(listed) <= most else sorted(listed, key=lambda each: next(turns[each.fault]))[:most]
+
+
 def _tried(probe: Excerpt, mutations: Iterable[Mutation]) -> Iterator[tuple[float, Mutation, Any]]:
     """Each mutation and number that comes near on a few lines, with its scatter."""
     work = 0
-    for mutation in mutations:
+    for mutation in affordable(probe, mutations):
         numbers = list(mutation.numbers)
         if not numbers or (cost := probe.cost(mutation.build(numbers[0]))) > max(_WHOLE_WORK - work, 0):
             continue
@@ -127,6 +138,9 @@ def matches(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Match]:
 def can_fit(excerpt: Excerpt) -> bool:
     """Whether enough differing values are wrong that one fitted number cannot explain them by chance."""
     if len(np.unique(excerpt.expected[excerpt.suspects & np.isfinite(excerpt.error)])) < 4:
+        return False
+    # The slightest factor breaks every tie of a rounding the same way, as another rule for ties does.
+    if excerpt.suspects.mean() < 0.25 and any(node.kind is Kind.ROUND for node in ordered(excerpt.graph.values())):
         return False
     # Any mistake in a line's sum is some factor on it, so the factor must hold across lines that differ.
     sums = [terms.sum(axis=-1)[excerpt.suspects.any(axis=1)] for terms in traced(excerpt).summed]

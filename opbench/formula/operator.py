@@ -29,6 +29,8 @@ class Tensor:
     present_by_default: bool = False
     # The name of its dtype where the case states none for it. "" is the case's own.
     dtype: str = ""
+    # The same where the case's dtype is a narrow integer, which could not hold a sum of products.
+    integer_dtype: str = ""
     # From all shapes to this input's `dist` and its parameters, where the case gives no source. None is N(0, 1).
     source: Callable[[Shapes], Mapping[str, Any]] | None = None
     # From this input's stored values, all shapes and the attributes to why the values are invalid, or "".

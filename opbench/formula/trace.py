@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,6 +14,7 @@ from opbench.arrays.files import same_elements, shape_text
 from opbench.arrays.formats import Array, Shape
 from opbench.errors import CaseError
 from opbench.formula import nodes, numpy_calls  # noqa: F401
+from opbench.formula.angles import with_traced_angles
 from opbench.formula.graph import Graph, Kind, Node, Type
 from opbench.formula.loading import line_in
 from opbench.formula.marks import may_round
@@ -137,6 +139,14 @@ def derived_graph(problem: Problem, names: Collection[str]) -> Graph:
 
 def traced(problem: Problem) -> Graph:
     """Raises Untraceable, or whatever the formula raises."""
+    if formula := with_traced_angles(problem.op.formula):
+        # It may do to its tables what only a plain array allows.
+        with suppress(Exception):
+            return _traced(replace(problem, op=replace(problem.op, formula=formula)))
+    return _traced(problem)
+
+
+def _traced(problem: Problem) -> Graph:
     inputs = input_nodes(problem)
     tensors = {name: Traced(node) for name, node in inputs.items()}
     for name, node in _derived(problem, inputs["x"], problem.recomputed).items() if problem.recomputed else ():

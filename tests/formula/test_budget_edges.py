@@ -97,3 +97,46 @@ def test_a_kernel_may_follow_a_formula_of_the_same_name(cli, write, factor, code
         """
     path = write("c.yaml", "op: double\nshape: [9]\ndtype: float32\n")
     assert cli("run", path, "--backend", write("both.py", source)).code == code
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_computed_value_equals_itself_when_it_is_the_threshold(seed):
+    def routed(x, keeps):
+        p = 1 / (1 + np.exp(-x))
+        return np.where(keeps(p, np.sort(p, -1)[:, -4][:, None]), p, 0)
+
+    @elementwise
+    def top_four(x):
+        return routed(x, np.greater_equal)
+
+    case = {"shape": [16, 64], "dtype": "float32", "seed": seed}
+    assert opbench.check(top_four, lambda x: routed(x, np.greater_equal), **case).passed
+    with pytest.raises(AssertionError):
+        opbench.check(top_four, lambda x: routed(x, np.greater), **case)
+
+
+def rotated(x, dtype):
+    rows, width = x.shape
+    angles = np.arange(rows, dtype=dtype)[:, None] * (1e4 ** (-np.arange(0, width, 2) / width)).astype(dtype)
+    cos, sin = np.cos(angles), np.sin(angles)
+    first, second = np.split(x, 2, -1)
+    return np.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_angles_from_no_input_may_be_rounded_to_float32(dtype):
+    @opbench.operator(inputs={"x": "s d"}, outputs={"y": "s d"})
+    def rope(x):
+        return rotated(x, np.float64)
+
+    case = {"shape": [512, 64], "dtype": dtype}
+    assert opbench.check(rope, lambda x: rotated(x, np.float32).astype(x.dtype), **case).passed
+    with pytest.raises(AssertionError):
+        opbench.check(rope, lambda x: rotated(x, np.float16).astype(x.dtype), **case)
+
+
+def test_a_product_of_int8_operands_is_int32():
+    case = {"shape": [8, 256], "dtype": "int8"}
+    assert opbench.check("matmul", lambda a, b: a.astype(np.int32) @ b.astype(np.int32), **case).passed
+    with pytest.raises(AssertionError):
+        opbench.check("matmul", lambda a, b: a @ b, **case)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opbench.arrays.formats import Array, round_to
 from opbench.formula.budget.bounded import Bounded, Model, plus
-from opbench.formula.graph import ELEMENTWISE, Kind, Node
+from opbench.formula.graph import ELEMENTWISE, Kind, Node, behind
 from opbench.formula.values import RULES, gathered, on_grid
 
 _UPWARD = (Kind.MAXIMUM, Kind.MAX, Kind.SCAN_MAX)
@@ -29,9 +29,23 @@ def _uncertain(value: Array, where: Any, by: Any = 1.0) -> Bounded:
     return Bounded(value, absolute=np.where(where, by, 0.0) if np.any(where) else 0.0)
 
 
+def _axes_of_own_pick(node: Node) -> tuple[int, ...]:
+    """Where values are compared with one of themselves, such as their k-th largest, the axes that it is picked from."""
+    for values, pick in (node.args, node.args[::-1]):
+        source = behind(pick, Kind.MAX, Kind.MIN, Kind.SORT, Kind.GATHER)
+        if source is behind(values) and source is not behind(pick):
+            shape = (pick.args[0] if pick.kind is Kind.BROADCAST else pick).shape
+            return tuple(axis for axis in range(-len(node.shape), 0) if (1, *shape)[max(axis, -len(shape) - 1)] == 1)
+    return ()
+
+
 def compare(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
     slack = plus(a.decisive_error, b.decisive_error)
-    return _uncertain(value, (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= slack) & (slack > 0))
+    is_close = (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= slack) & (slack > 0)
+    if (axes := _axes_of_own_pick(node)) and all(value.shape[axis] == node.shape[axis] for axis in axes):
+        # The picked value equals itself in any kernel, unless another is close enough to take its place.
+        is_close = is_close & ((a.value != b.value) | (is_close.sum(axes, keepdims=True) > 1))
+    return _uncertain(value, is_close)
 
 
 def sign(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:

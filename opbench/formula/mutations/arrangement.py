@@ -28,6 +28,10 @@ def _outputs_exchanged(graph: Graph, first: str, second: str, number: None) -> G
     return {**graph, first: nodes.reshape(b, a.shape), second: nodes.reshape(a, b.shape)}
 
 
+def _rolled(axis: int, node: Node, number: None) -> Any:
+    return np.roll(Traced(node), node.shape[axis] // 2, axis)
+
+
 def exchanges(sites: Sites) -> Iterator[Mutation]:
     fault = Fault.HALVES_SWAPPED
     swaps: dict[str, dict[Node, Change]] = {}
@@ -35,6 +39,10 @@ def exchanges(sites: Sites) -> Iterator[Mutation]:
         halves = [each for each in found if each.kind is Kind.SLICE and 2 * each.size == node.size]
         if len(halves) == 2 and halves[0].shape == halves[1].shape:
             swaps[f"the halves of {noun(node)} read"] = _exchange(*halves)
+            if len(found) > 2:
+                rolled = partial(_rolled, halves[0].axis)
+                description = f"the halves of {noun(node)} in each other's place throughout"
+                yield sites.mutation(fault, description, [node], rolled, is_plantable=False)
         if node.kind is Kind.CONCATENATE and len(node.args) == 2 and node.args[0].shape == node.args[1].shape:
             swaps["two halves stored"] = {node: lambda node, _: node.with_args(*node.args[::-1])}
     for group in list(runs(list(swaps)))[::-1]:
@@ -45,8 +53,10 @@ def exchanges(sites: Sites) -> Iterator[Mutation]:
         yield sites.mutation(fault, description, [node], lambda node, _: np.flip(Traced(node), -1), is_plantable=False)
     # A gate and a value may be two tensors.
     loads = sites.of(Kind.LOAD)
-    if len(loads) == 2 and loads[0].shape == loads[1].shape and sites.of(Kind.FUNCTION) and not sites.of(*ADDS_UP):
-        yield sites.mutation(fault, f"{noun(loads[0])} and {noun(loads[1])} exchanged", _exchange(*loads))
+    for a, b in combinations(loads, 2) if sites.of(Kind.FUNCTION) and not sites.of(*ADDS_UP) else ():
+        if a.shape == b.shape:
+            description = f"{noun(a)} and {noun(b)} exchanged"
+            yield sites.mutation(fault, description, _exchange(a, b), is_plantable=len(loads) == 2)
     for (first, a), (second, b) in combinations(sites.graph.items(), 2):
         if sites.problem.slots[first].shape == sites.problem.slots[second].shape and a.type is b.type and a is not b:
             build = partial(_outputs_exchanged, sites.graph, first, second)

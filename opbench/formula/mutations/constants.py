@@ -101,7 +101,8 @@ def ignored_attributes(sites: Sites) -> Iterator[Mutation]:
         if isinstance(asked, bool | str) or asked is None or (each.whole and each.minimum is None):
             continue
         others = [each.default, *((asked + 1, asked - 1) if isinstance(asked, int) else (1.0,))]
-        others += _USUAL_EPSILONS if each.name in ("eps", "epsilon") else ()
+        # A far smaller one is an epsilon dropped.
+        others += [usual for usual in _USUAL_EPSILONS if each.name in ("eps", "epsilon") and usual > asked / 20]
         numbers = [other for other in dict.fromkeys(others) if other != asked]
         place = next((node.place for node in sites.of(Kind.CONSTANT) if not node.shape and node.detail == asked), None)
         build = partial(_with_attribute, sites, each.name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -119,15 +119,22 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
             yield sites.mutation(
                 fault, description, [node], narrow, is_plantable=would_show(node) and node.kind is not Kind.MAX
             )
-            for user in sites.users[node] if len(sites.users[node]) == 2 else ():
+            for user in sites.users[node] if len(sites.users[node]) + (node in sites.outputs) == 2 else ():
                 yield sites.mutation(
                     fault, f"{description} here", [user], swapping_in(node, narrow), is_plantable=False
                 )
         for node in (each for each in computed if _is_chain(each)):
-            description = f"a product of two of these three factors rounded to {fmt.name}"
-            yield sites.mutation(
-                fault, description, [node], partial(_regrouped, fmt), numbers=[0, 1], is_plantable=False
-            )
+            for place, factor in enumerate(node.args[0].args):
+                is_square = factor is node.args[1] and node.kind is Kind.MULTIPLY
+                what = "a square" if is_square else "a product of two of these three factors"
+                yield sites.mutation(
+                    Fault.NARROW_SQUARES if is_square else fault,
+                    f"{what} rounded to {fmt.name}",
+                    [node],
+                    partial(_regrouped, fmt),
+                    numbers=[place],
+                    is_plantable=False,
+                )
         for weights in filter(is_softmax, sites.of(Kind.DIVIDE)):
             for group in runs(sites.users[weights]):
                 change = swapping_in(weights, partial(_by_log_sum, fmt))
@@ -136,7 +143,7 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
         groups = [(f"{noun(node)} rounded", [node]) for node in loads + tables]
         groups += [
             ("the functions' results rounded", sites.of(Kind.FUNCTION)),
-            *((f"{noun(a)} and {noun(b)} rounded", [a, b]) for a, b in pairwise(loads) if a.size == b.size),
+            *((f"{noun(a)} and {noun(b)} rounded", [a, b]) for a, b in combinations(loads, 2) if a.size == b.size),
             ("the inputs rounded", loads),
             ("every step rounded", computed),
             ("every value rounded", loads + computed),

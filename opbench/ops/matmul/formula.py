@@ -30,7 +30,7 @@ def _scaled(name: str, operand: Any, scale: Any) -> Any:
         "a_scale": _SCALE,
         "b_scale": _SCALE,
     },
-    outputs={"y": "... M N"},
+    outputs={"y": Tensor("... M N", integer_dtype="int32")},
     size_defaults={"N": "M"},
     size_names=("N",),
     reduce_length=lambda name, shape, attributes: shape[-1],

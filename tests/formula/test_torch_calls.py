@@ -42,6 +42,7 @@ CALLS = {
     "decisions on products": (lambda x, w: (x.tanh() @ w.tanh()).relu() @ w.T, [(4, 6), (6, 5)]),
     "activations": (lambda x: F.gelu(x) + F.silu(x) * F.softplus(x, 2) - F.mish(x) + F.elu(x), [(4, 6)]),
     "reductions": (lambda x: (x.var((0, 2)), x.logsumexp(1), x.norm(dim=0), x.amax(1), x.cumsum(1)), [(3, 4, 5)]),
+    "maxima of computed values": (lambda x: (y := x.tanh()).amax(1) + y.amin(1) + y.max(), [(4, 6)]),
     "sorting": (lambda x: (*x.topk(3), *x.sort(0, descending=True), *x.max(1), *x.median(1)), [(4, 6)]),
     "views": (lambda x: torch.cat([x.flip(0).T, F.pad(x, (1, -3)).roll(1, 1)]).unfold(0, 3, 2).tril(), [(4, 6)]),
     "in place": (in_place, [(4, 6)]),

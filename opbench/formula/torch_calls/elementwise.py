@@ -2,14 +2,17 @@
 
 import math
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
+from opbench.formula import nodes
 from opbench.formula.composites.activations import gelu, gelu_slope
 from opbench.formula.functions import FUNCTIONS
+from opbench.formula.graph import Kind
 from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, stored_like, traced
-from opbench.formula.traced import call
+from opbench.formula.traced import Traced, call
 
 _SAME_NAMES = "sqrt reciprocal hypot logaddexp fmod remainder floor_divide erfc"
 _EXACT = (
@@ -17,7 +20,7 @@ _EXACT = (
     "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor"
 )
 _EXACT_RENAMED = {
-    "abs": "absolute", "neg": "negative", "sgn": "sign", "eq": "equal", "ne": "not_equal", "lt": "less",
+    "abs": "absolute", "neg": "negative", "sgn": "sign", "ne": "not_equal", "lt": "less",
     "le": "less_equal", "gt": "greater", "ge": "greater_equal", "bitwise_not": "invert",
     "bitwise_left_shift __lshift__": "left_shift", "bitwise_right_shift __rshift__": "right_shift",
 }  # fmt: skip
@@ -29,6 +32,26 @@ picking({name: partial(call, own) for name, own in _EXACT_RENAMED.items()})
 
 def sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
+
+
+def _is_extreme(x: Any, peak: Any) -> Any:
+    """x == peak, if that is x's own maximum or minimum. One element equals it however a kernel rounds."""
+    found = peak.node.args[0] if peak.node.kind is Kind.RESHAPE else peak.node
+    if found.kind not in (Kind.MAX, Kind.MIN) or not (peak.size == 1 or peak.shape == found.shape):
+        return None
+    if found.args[0] is not nodes.reshape(x.node, (-1,) if found.args[0].shape == (x.size,) else x.shape):
+        return None
+    rows, axis = Traced(found.args[0]), found.axis
+    first = (np.argmax if found.kind is Kind.MAX else np.argmin)(rows, axis, keepdims=True)
+    steps = np.arange(rows.shape[axis]).reshape(-1, *[1] * (rows.ndim - 1 - axis))
+    return np.where(first == steps, ~np.isnan(rows), rows == Traced(found))
+
+
+@lowers("eq", rounds=False)
+def equal(a: Any, b: Any) -> Any:
+    """Autograd finds a maximum's place this way."""
+    pairs = [(a, b), (b, a)] if isinstance(a, Traced) and isinstance(b, Traced) else []
+    return next((each for each in starmap(_is_extreme, pairs) if each is not None), traced(a) == b)
 
 
 @lowers("div")

@@ -72,7 +72,7 @@ def undisturbed(kernel: Any, call: Call) -> Iterator[None]:
 def upstream_gradients(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """Normal, but within 2 of zero: a loss that stores its gradient early is allowed no more underflow than that."""
     generator = torch.Generator().manual_seed(0)
-    floats = {name: each for name, each in outputs.items() if each.is_floating_point()}
+    floats = {name: each for name, each in outputs.items() if each.is_floating_point() or each.is_complex()}
     return {name: torch.randn(each.shape, generator=generator).fmod(2).to(each) for name, each in floats.items()}
 
 

@@ -44,10 +44,10 @@ def sum_rows(terms: Array, fmt: Format, carry: Array, saturate: bool = False) ->
     """((carry + row 0) + row 1) + ... of a two-dimensional carrier."""
     # add.reduce goes row by row only when the columns are the inner loop.
     if _is_narrower(fmt, terms) or terms.shape[1] < 2:
-        return prefix_sums(terms, 0, fmt, carry, saturate)[-1].copy()
+        return np.array(prefix_sums(terms, 0, fmt, carry, saturate)[-1])
     stacked = np.empty((len(terms) + 1, terms.shape[1]), terms.dtype)
     stacked[0], stacked[1:] = carry, terms
-    return np.add.reduce(stacked, axis=0)
+    return np.asarray(np.add.reduce(stacked, axis=0))
 
 
 def tree_sum(terms: Array, axis: int) -> Array:

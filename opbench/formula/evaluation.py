@@ -83,6 +83,7 @@ class Evaluation:
 
     def _run(self, plan: Plan, region: Region, values: dict[Part, Any], frees: bool) -> list[Any]:
         self.prepare(plan)
+        apply, last_uses = self._interpreter.apply, plan.last_uses if frees else {}
         with np.errstate(all="ignore"):  # Overflow and NaN are data here.
             for part, args in plan.steps.items():
                 if part in values:
@@ -91,7 +92,7 @@ class Evaluation:
                     values[part] = self._from_whole(part, region)
                     continue
                 shape = part_shape(part, region) if region else part[0].shape
-                values[part] = self._interpreter.apply(part[0], shape, [values[each] for each in args])
-                for each in plan.last_uses.get(part, ()) if frees else ():
+                values[part] = apply(part[0], shape, [values[each] for each in args])
+                for each in last_uses.get(part, ()):
                     del values[each]
         return [values[part] for part in plan.targets]

@@ -90,6 +90,8 @@ class Reference:
 
     def place(self, piece: Piece, local: int) -> int:
         """The flat place in the whole output of a flat place in a piece."""
+        if piece.expected.shape == self.shapes[piece.name]:
+            return local
         index = np.add(np.unravel_index(local, piece.expected.shape), [span.start for span in piece.index])
         return int(np.ravel_multi_index(tuple(index), self.shapes[piece.name]))
 

@@ -105,6 +105,8 @@ class Sample:
 
     def pick(self, values: Any, places: Array) -> Array:
         """From anything that broadcasts to the block."""
+        if isinstance(values, float):
+            return np.full(places.shape, values)
         whole: Array = values if np.shape(values) == self.actual.shape else np.broadcast_to(values, self.actual.shape)
         return whole.take(places) if whole.flags.c_contiguous else whole.flat[places]
 

@@ -8,10 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from opbench.arrays import blocks
-from opbench.arrays.formats import FP22, Array, exact, format_of, store, widen
+from opbench.arrays.formats import Array, exact, store
 from opbench.formula import reference
-from opbench.formula.budget.bounded import Bound
 from opbench.formula.operator import Problem
 from opbench.formula.points import without_points
 from opbench.formula.precision import Kept
@@ -21,16 +19,13 @@ from opbench.judge.results import OutputResult
 from opbench.judge.rules import Auto, Rule, Tolerance, Totals
 from opbench.judge.sample import Sample
 from opbench.judge.standards import BASELINE_STANDARDS, STANDARDS, baseline_totals, rule_for, speaks_of
-from opbench.judge.tally import Marks, Tally, leak_warning, mark, merge_totals, output_result, tally, zeros_would_pass
+from opbench.judge.tally import Marks, Tally, leak_warning, mark, merge_totals, output_result, tally
+from opbench.judge.warnings import warnings_about
 
 Result = TypeVar("Result")
 Visit = Callable[[Piece, Sample, Marks], Result]
-# An error of this share of every value is no rounding, and a budget that admits it is worth a warning.
-GROSS = 0.05
 # From this size on, a failure that a second look confirms in its worst block gets none in the others.
 _LARGE = 1 << 21
-# No second look at float32 sums widens a budget this many times.
-_SAFE_MARGIN = 8
 # For this many elements, the second look's bounds are kept for a later visit.
 _MOST_REMEMBERED = 1 << 22
 
@@ -256,73 +251,17 @@ class Comparison:
     def verdict(self) -> Verdict:
         results, wholes = self._results()
         filled = tuple(result for result in results if result.size)
-        warnings = list(self._warnings(filled, {name: wholes[name][""].totals for name in wholes}))
+        rules, totals = {name: self.rule(name) for name in wholes}, {name: wholes[name][""].totals for name in wholes}
+        warnings = list(warnings_about(self.problem, self.reference, rules, filled, totals))
         for result in filled:
             for key, passed in (result.standards or {}).items():
                 shown = replace(result, passed=passed, tolerance={"name": key})
                 warnings += leak_warning(shown, wholes[result.name][key].totals)
         return Verdict(results, tuple(dict.fromkeys(warnings)), None if all(r.passed for r in results) else self)
 
-    def _weak_signals(self, signals: dict[str, float]) -> dict[str, float]:
-        """The outputs whose budget is a gross share of every value, each with its largest value over its bound."""
-        precision = self.problem.precision
-        is_wide = precision.compute.holds(FP22) and precision.accumulate.holds(FP22)
-        enough = _SAFE_MARGIN / GROSS if is_wide else np.inf
-        weak = {name: 0.0 for name, signal in signals.items() if isinstance(self.rule(name), Auto) and signal < enough}
-
-        def widest(block: Block) -> dict[str, float]:
-            second = self.reference.second_look(block)
-            pieces = [piece for piece in self.reference.pieces(block) if piece.name in second]
-            return {p.name: _signal(p.expected, np.maximum(p.bound, second[p.name])) for p in pieces}
-
-        for block in self.reference.blocks() if weak else ():
-            for found in self.reference.map(widest, [block]) if weak.keys() & self.reference.names(block) else ():
-                weak = {
-                    name: most for name, so_far in weak.items() if (most := max(so_far, found.get(name, 0))) < 1 / GROSS
-                }
-        return weak
-
-    def _warnings(self, results: tuple[OutputResult, ...], totals: dict[str, Totals]) -> Iterator[str]:
-        # These are about a pass that means little.
-        passed = all(result.passed for result in results)
-        weak = self._weak_signals(
-            {result.name: totals[result.name].get("max_signal", 0.0) for result in results if passed}
-        )
-        # An expected NaN or Inf fails a zero, whatever its bound.
-        weak = {name: signal for name, signal in weak.items() if signal > 1 or not totals[name].get("special_expected")}
-        is_vacuous = [zeros_would_pass(self.rule(r.name), totals[r.name]) or weak.get(r.name, 2) <= 1 for r in results]
-        if passed and results and all(is_vacuous) and all(each.size for each in self.problem.inputs.values()):
-            weak = {}
-            yield "zeros in every output would pass, so this case tests nothing"
-        for result in results:
-            figures = totals[result.name]
-            if passed and (count := int(figures.get("unbounded", 0))):
-                yield f"{count} elements of {result.name} are too ill-conditioned to bound; anything but NaN passes"
-            # An output that is zero on paper has no error that is a share of it.
-            elif weak.get(result.name, 0) > 1e-4:
-                yield f"the budget of {result.name} is so wide that a {GROSS:.0%} error in every element would pass"
-            if (count := int(figures.get("special_expected", 0))) and self._has_unasked_specials(result.name):
-                yield f"{count} expected values of {result.name} are NaN or Inf although every input is finite"
-            yield from leak_warning(result, figures)
-
-    def _has_unasked_specials(self, name: str) -> bool:
-        return all(map(_is_finite, self.problem.inputs.values())) and not self.reference.chooses_special(name)
-
 
 def _nothing(*judged: object) -> None:
     return None
-
-
-def _signal(expected: Array, bound: Bound) -> float:
-    """The largest ratio of a finite expected value to its bound."""
-    ratios = np.abs(expected, dtype=np.float64) / bound
-    return float(np.max(ratios, where=np.isfinite(expected) & ~np.isnan(ratios), initial=0))
-
-
-def _is_finite(stored: Array) -> bool:
-    flat = stored.reshape(-1)
-    spans = blocks.spans(flat.size, blocks.BLOCK_ELEMENTS) if format_of(stored).is_float else []
-    return all(np.isfinite(widen(flat[span], np.float64)).all() for span in spans)
 
 
 def judge(

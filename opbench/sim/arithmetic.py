@@ -76,15 +76,12 @@ class Arithmetic:
         return self.rounded(np.asarray(value, np.float64), self.precision.compute)
 
     def apply(self, ufunc: np.ufunc, a: Operand, b: Operand, fmt: Format | None = None) -> Array:
-        result: Array
         fmt = fmt or self.precision.compute
         if fmt is FLOAT32 and getattr(a, "dtype", None) is getattr(b, "dtype", None) is _SINGLE:
             # The usual case, in which the CPU does the rounding.
-            result = ufunc(a, b)
-            return result
+            return np.asarray(ufunc(a, b))
         if _is_integer(a) and _is_integer(b) and ufunc is not np.divide:
-            result = ufunc(a, b, dtype=np.int64)
-            return result
+            return np.asarray(ufunc(a, b, dtype=np.int64))
         result = ufunc(self.as_float(a), self.as_float(b), dtype=np.float64 if fmt.bits == 64 else None)
         return self.rounded(result, fmt)
 
@@ -119,7 +116,7 @@ class Arithmetic:
         """Inclusive prefix sums, strictly in order."""
         terms, precision = self._summable(terms), self.precision
         if _is_integer(terms):
-            return np.cumsum(terms, axis) + (0 if carry is None else np.expand_dims(carry, axis))
+            return np.asarray(np.cumsum(terms, axis) + (0 if carry is None else np.expand_dims(carry, axis)))
         return summation.prefix_sums(terms, axis, precision.accumulate, carry, precision.saturates)
 
     def sum_rows(self, terms: Array, carry: Array) -> Array:

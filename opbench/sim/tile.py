@@ -68,7 +68,7 @@ class Tile:
 
     @property
     def shape(self) -> Shape:
-        return self.values.shape
+        return tuple(self.values.shape)
 
     def __len__(self) -> int:
         return len(self.values)

@@ -19,7 +19,7 @@ def _summed_bounds(terms: Bounded, axis: int, magnitudes: Array) -> Bound:
 
     def along(bound: Bound) -> tuple[Array, bool]:
         array = np.asarray(bound).reshape((1,) * (terms.value.ndim - np.ndim(bound)) + np.shape(bound))
-        return array.sum(axis, keepdims=True), array.shape[axis] == 1
+        return (array, True) if array.shape[axis] == 1 else (array.sum(axis, keepdims=True), False)
 
     if terms.is_exact:
         return 0.0
@@ -34,7 +34,8 @@ def _summed_bounds(terms: Bounded, axis: int, magnitudes: Array) -> Bound:
 
 
 def _own(model: Model, terms: Array, axis: int, magnitudes: Array, is_scaled: bool = True) -> Array:
-    return additions(model, np.moveaxis(terms, axis, 0), magnitudes.squeeze(axis), is_scaled).reshape(magnitudes.shape)
+    terms = terms.transpose(axis, *range(axis), *range(axis + 1, terms.ndim))
+    return additions(model, terms, magnitudes.squeeze(axis), is_scaled).reshape(magnitudes.shape)
 
 
 def total(

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opbench.arrays.formats import FLOAT16, Array, Format
+from opbench.arrays.formats import FLOAT16, Array, Format, Shape
 from opbench.formula.graph import Node
 from opbench.formula.precision import Precision
 
@@ -82,9 +82,14 @@ def plus(*bounds: Bound) -> Bound:
     return total
 
 
+def _fits(shape: Shape, into: Shape) -> bool:
+    return shape == into or not shape or np.broadcast_shapes(shape, into) == into
+
+
 def added_to(spare: Bound, term: Bound) -> Bound:
     """The sum, in the memory of `spare` if it fits there. Nothing else may hold `spare`."""
-    if isinstance(spare, np.ndarray) and spare.dtype == np.float64 and getattr(term, "shape", ()) in (spare.shape, ()):
+    shape = getattr(term, "shape", ())
+    if isinstance(spare, np.ndarray) and spare.dtype == np.float64 and _fits(shape, spare.shape):
         return np.add(spare, term, out=spare)
     return spare + term
 

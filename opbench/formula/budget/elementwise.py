@@ -1,6 +1,7 @@
 """Bounds for elementwise arithmetic. Each rule takes the model, the node, its value and its operands."""
 
 import math
+from functools import reduce
 
 import numpy as np
 
@@ -34,21 +35,21 @@ def convert(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:
     return Bounded(value, 0.0 if is_held else model.unit, a.error)
 
 
-def _regrouped(model: Model, a: Bounded, b: Bounded) -> Bound:
-    """A kernel may factor a sum another way, as in p * (1 - lr * decay), and so round each term twice more."""
+def _sum(model: Model, value: Array, a: Bounded, b: Bounded, start: Bound = 0.0) -> Bounded:
     if not model.measures or (a.is_exact and b.is_exact) or not model.precision.compute.holds(FLOAT32):
-        return 0.0
-    return 2 * model.unit * (a.magnitude + b.magnitude)
+        return model.step(value, model.unit, a.error, b.error, start)
+    # A kernel may factor a sum another way, as in p * (1 - lr * decay), and so round each term twice more.
+    bound = added_to(np.abs(np.broadcast_to(b.value, value.shape), dtype=np.float64), a.magnitude)
+    bound *= 2 * model.unit
+    return Bounded(value, model.unit, reduce(added_to, (a.error, b.error, plus(start, model.tiny)), bound))
 
 
 def add(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
-    return model.step(
-        value, model.unit, a.error, b.error, accumulator_start(model, node, a, b), _regrouped(model, a, b)
-    )
+    return _sum(model, value, a, b, accumulator_start(model, node, a, b))
 
 
 def subtract(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bounded:
-    return model.step(value, model.unit, a.error, b.error, _regrouped(model, a, b))
+    return _sum(model, value, a, b)
 
 
 def same_size(model: Model, node: Node, value: Array, a: Bounded) -> Bounded:

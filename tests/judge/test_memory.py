@@ -30,8 +30,8 @@ def traced(function):
             tracemalloc.stop()
 
 
-def peak_of(case, status):
-    result, peak = traced(lambda: run_case(case, SimBackend(), RunOptions()))
+def peak_of(case, status, diagnoses=True):
+    result, peak = traced(lambda: run_case(case, SimBackend(), RunOptions(diagnoses=diagnoses)))
     assert result.status == status
     return peak
 
@@ -60,10 +60,12 @@ def test_a_plain_formula_never_holds_its_scores():
     assert peak < SCORES_IN_FLOAT64 / 2
 
 
-@pytest.mark.slow
-def test_a_failing_long_row_holds_one_float64_row_more_than_its_pass():
-    length = 1 << 20
+@pytest.mark.parametrize(
+    ("length", "diagnoses", "rows"), [(1 << 18, False, 1), pytest.param(1 << 20, True, 1.5, marks=pytest.mark.slow)]
+)
+def test_a_failing_long_row_holds_little_more_than_its_pass(length, diagnoses, rows):
     sound, broken = (
         one_case("layernorm", (1, length), "float16", **keys) for keys in ({}, {"sim": {"fault": "zeros"}})
     )
-    assert peak_of(broken, "fail") - peak_of(sound, "pass") < 8 * length + (2 << 20)
+    # The second look's bound is one float64 row, and locating keeps a few bytes for each element.
+    assert peak_of(broken, "fail", diagnoses) - peak_of(sound, "pass") < rows * 8 * length + (2 << 20)

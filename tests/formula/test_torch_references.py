@@ -129,12 +129,11 @@ def test_a_repeated_call_is_not_traced_again(monkeypatch):
     from opbench.runner.close import references
 
     module = nn.Sequential(nn.Linear(96, 4), nn.GELU())
-    opbench.assert_close(wide_norm, wide_norm, (X, W))
-    opbench.assert_close(module, module, (X.float(),))
-    monkeypatch.setattr(references, "Tracer", None)
-    opbench.assert_close(wide_norm, wide_norm, (X + 1, W * 2))
-    module[0].weight.data.mul_(3)
-    opbench.assert_close(module, module, (X.float(),))
+    for step in range(2):
+        opbench.assert_close(wide_norm, wide_norm, (X + step, W))
+        opbench.assert_close(module, module, (X.float(),))
+        module[0].weight.data.mul_(3)
+        monkeypatch.setattr(references, "Tracer", None)
 
 
 class Opaque:

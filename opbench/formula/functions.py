@@ -73,7 +73,7 @@ def _wave(value: np.ufunc, slope: np.ufunc) -> Function:
     return Function(value, absolute=8, change=lambda x, e: np.minimum((np.abs(slope(x)) + e / 2) * e, 2.0))
 
 
-FUNCTIONS = {
+FUNCTIONS: dict[str, Function] = {
     "exp": Function(np.exp, growth=2, is_exponential=True, rate=1.0),
     "exp2": Function(np.exp2, growth=3, is_exponential=True, rate=math.log(2)),
     "expm1": Function(np.expm1, growth=2, is_exponential=True),

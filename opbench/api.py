@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from opbench.errors import OpbenchError
-from opbench.formula.declare import load_operators, operator, operator_of
-from opbench.formula.loading import MARK
+from opbench.formula.declare import operator
+from opbench.formula.loading import MARK, load_operators, operator_of
 from opbench.formula.marks import erf, rounded
 from opbench.judge.results import BREAKS_THE_GATE, CaseResult, Culprit, Report, Status
 

@@ -72,7 +72,7 @@ def _safe_stem(source: str) -> str:
 
 
 def _name(entry: Entry) -> str:
-    name = entry.get("name")
+    name: str | None = entry.get("name")
     if name is None:
         return _safe_stem(entry.origin.source) if entry.origin.line else "case"
     if not _SAFE_NAME.fullmatch(name):

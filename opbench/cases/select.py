@@ -15,7 +15,7 @@ from opbench.cases.entries import find_operator, unknown_operator
 from opbench.cases.load import Loader, find_files, without_collection
 from opbench.cases.nodes import ErrorLog, Place
 from opbench.errors import OpbenchError, shorten, suggest
-from opbench.formula.declare import load_operators
+from opbench.formula.loading import load_operators
 from opbench.formula.operator import Operator
 
 

@@ -13,7 +13,7 @@ from opbench.formula.operator import Problem
 from opbench.formula.reference import Piece, Reference
 from opbench.formula.trace import graph_of
 from opbench.judge.results import Cause, OutputResult
-from opbench.judge.rules import Tolerance, round_up
+from opbench.judge.rules import Tolerance, two_digits_above
 from opbench.judge.verdicts import Comparison
 from opbench.sim.arithmetic import Arithmetic
 from opbench.sim.simulator import simulate
@@ -57,9 +57,9 @@ def _needed_atol(problem: Problem, outputs: Outputs, rtol: float, stride: int) -
 def _achievable(problem: Problem, kernels: Sequence[tuple[Outputs, int]]) -> Tolerance | None:
     """One ULP as rtol, and an atol that covers the rest in these kernels, each judged in every so many blocks."""
     formats = [problem.slots[name].format for name in kernels[0][0]]
-    rtol = round_up(max((2 * fmt.unit_roundoff for fmt in formats if fmt.is_float), default=0.0))
+    rtol = two_digits_above(max((2 * fmt.unit_roundoff for fmt in formats if fmt.is_float), default=0.0))
     atol = max(_needed_atol(problem, outputs, rtol, stride) for outputs, stride in kernels)
-    tolerance = Tolerance("fixed", rtol, round_up(_HEADROOM * atol))
+    tolerance = Tolerance("fixed", rtol, two_digits_above(_HEADROOM * atol))
     return tolerance if all(_passes(problem, outputs, tolerance, stride) for outputs, stride in kernels) else None
 
 

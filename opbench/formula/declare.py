@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from opbench.errors import OpbenchError
-from opbench.formula.loading import MARK, import_file, load_operators, operator_of
+from opbench.formula.loading import MARK
 from opbench.formula.operator import Attribute, Operator, Tensor, axis_parts
 from opbench.formula.torch_operators import backward_of, in_torch
-
-__all__ = ["declare", "import_file", "load_operators", "operator", "operator_of"]
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 _PATTERN = re.compile(r"\s*(\.\.\.(\s+|$))?((([1-9]\d*\*)?[A-Za-z_]\w*(/[1-9]\d*)?|[1-9]\d*)(\s+|$))*", re.ASCII)

@@ -164,13 +164,13 @@ class Fixed(Close):
             return ""
         if not totals["max_atol"] < np.inf:
             return "no rtol or atol admits a NaN or an Inf"
-        choices = [f"rtol={self.rtol:.15g} atol={round_up(totals['max_atol']):g}"]
+        choices = [f"rtol={self.rtol:.15g} atol={two_digits_above(totals['max_atol']):g}"]
         if totals["max_rtol"] < np.inf:
-            choices.append(f"rtol={round_up(totals['max_rtol']):g} atol={self.atol:.15g}")
+            choices.append(f"rtol={two_digits_above(totals['max_rtol']):g} atol={self.atol:.15g}")
         return "would pass with " + ", or ".join(choices)
 
 
-def round_up(value: float) -> float:
+def two_digits_above(value: float) -> float:
     """To two significant digits, and a little above `value`."""
     if value <= 0:
         return 0.0

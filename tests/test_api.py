@@ -29,7 +29,7 @@ def only_float32(x, axis):
 
 
 def test_the_public_names_are_typed():
-    assert sorted(opbench.__all__) == ["check", "erf", "operator", "run"]
+    assert sorted(opbench.__all__) == ["assert_close", "check", "erf", "operator", "rounded", "run"]
     assert all("return" in typing.get_type_hints(getattr(opbench, name)) for name in opbench.__all__)
     assert files("opbench").joinpath("py.typed").is_file()
 

@@ -72,6 +72,9 @@ def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None
     squares = np.square(excerpt.error[usable])
     floor = (np.square(excerpt.actual_cast) / 3 + np.square(excerpt.sound_noise / 2))[usable]
     low, high = _SIZES.get(mutation.fault, _USUAL_SIZES)
+    if mutation.fault is Fault.NARROW_ACCUMULATOR and mutation.numbers[0] == 1:
+        # No sum rounds more often than after each term.
+        high = _USUAL_SIZES[1] * 2
     # One sample rules out most of them.
     rough = np.mean((squares / floor - 1).clip(0)) / np.mean(
         np.square(_sampled_errors(excerpt, mutation, 1)[0])[usable] / floor

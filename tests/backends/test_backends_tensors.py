@@ -23,7 +23,11 @@ from tests.support import one_case
 needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
 both_arrays = pytest.mark.parametrize("arrays", ["numpy", pytest.param("torch", marks=needs_torch)])
 COPY = Operator(
-    "copy", "", lambda x, bias: x, (Tensor("x", "..."), Tensor("bias", "1", optional=True)), (Tensor("y", "..."),)
+    "copy",
+    "",
+    lambda x, bias: x,
+    (Tensor("...", name="x"), Tensor("1", name="bias", optional=True)),
+    (Tensor("...", name="y"),),
 )
 
 

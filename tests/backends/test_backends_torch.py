@@ -13,7 +13,8 @@ def test_every_operator_has_a_kernel_and_what_pytorch_lacks_is_skipped(cli, writ
     write(
         "ops.py", "import opbench\n@opbench.operator(inputs={'x': '...'}, outputs={'y': '...'})\ndef own(x): return x"
     )
-    entries = [f"{{op: {name}}}" for name in builtin_names()] + [
+    entries = [f"{{op: {name}{', shape: [1, 2, 6, 16]' * name.startswith('attention')}}}" for name in builtin_names()]
+    entries += [
         "{op: geglu_grad, dim: 0, approximate: erf, activate_left: true, dtype: [float16, bfloat16]}",
         "{op: geglu, dim: 0, approximate: erf, activate_left: true, dtype: [float16, bfloat16]}",
         "{op: layernorm_grad, epsilon: 0.1, dtype: [float16, bfloat16], inputs: {x: {layout: padded}}}",

@@ -27,7 +27,7 @@ def entry(files, defaults, own):
 
 def test_the_smallest_file_and_its_defaults(files):
     case = files.one(LEAST)
-    assert (case.id, case.name, case.seed, case.attributes) == (ID, "t", 0, {"epsilon": 1e-5})
+    assert (case.id, case.name, case.seed, case.attributes) == (ID, "t", 0, {"epsilon": 1e-5, "normalized_axes": 1})
     assert case.tolerances == dict.fromkeys(("y", "mean", "inv_std"), Tolerance("auto"))
     assert case.required == {"y"}
     assert {slot.format.name for slot in case.slots.values()} == {"float16"}
@@ -157,7 +157,7 @@ def test_a_chips_behaviour_ranks_between_precision_and_sim(files, sim, overflow)
 
 
 def test_an_entry_overrides_an_attribute_under_any_spelling(files):
-    assert entry(files, "eps: [1, 2]", "Epsilon: 3").attributes == {"epsilon": 3}
+    assert entry(files, "eps: [1, 2]", "Epsilon: 3").attributes["epsilon"] == 3
 
 
 def test_a_users_operator_keeps_attributes_that_are_spellings_elsewhere(files, write):

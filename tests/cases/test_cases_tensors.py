@@ -38,18 +38,18 @@ LOSS = Broadcasting(
     "",
     lambda x, target, weight, bias, **attributes: x,
     inputs=(
-        Tensor("x", "t v"),
+        Tensor("t v", name="x"),
         Tensor(
-            "target",
             "t",
+            name="target",
             dtype="int64",
             source=lambda shapes: {"dist": "integers", "low": 0, "high": shapes["x"][-1] - 1},
             check=labels_in_range,
         ),
-        Tensor("weight", "v", optional=True, present_by_default=True),
-        Tensor("bias", "v", optional=True),
+        Tensor("v", name="weight", optional=True, present_by_default=True),
+        Tensor("v", name="bias", optional=True),
     ),
-    outputs=(Tensor("y", "t v"), Tensor("index", "t", dtype="int32", optional=True)),
+    outputs=(Tensor("t v", name="y"), Tensor("t", name="index", dtype="int32", optional=True)),
     attributes=(Attribute("scale", None), Attribute("window", None, minimum=1, whole=True)),
     size_names=("t",),
 )
@@ -182,7 +182,7 @@ def test_integers_that_a_float_would_round_are_warned_of():
 def test_empty_and_scalar_shapes(files):
     text = "op: softmax\ndtype: half\nshape: [[0, 4], 3x0]"
     assert files.ids(text) == ["softmax/t-float16-0x4", "softmax/t-float16-3x0"]
-    copy = Operator("copy", "", abs, (Tensor("x", "..."),), (Tensor("y", "..."),))
+    copy = Operator("copy", "", abs, (Tensor("...", name="x"),), (Tensor("...", name="y"),))
     (case,) = cases_from({"op": "copy", "shape": [], "dtype": "half"}, {"copy": copy})
     assert (case.id, make_problem(case).inputs["x"].shape) == ("copy/case-float16-scalar", ())
 

@@ -21,6 +21,8 @@ from opbench.formula.values import Values
 SAMPLES = 16
 # Eight deviations gave a false alarm in one run of 250.
 _DEVIATIONS = 12
+# In 16-bit arithmetic, steps that only the kernel has round as coarsely: a log-sum-exp, for one.
+_DEVIATIONS_IF_ALL_ROUND = 24
 
 
 def sample_scales(nodes: list[Node], sample: int) -> dict[Node, float]:
@@ -84,9 +86,10 @@ class Looks:
             for sample in samples:
                 for place, values in enumerate(sample.run(plan, region)):
                     squares[place] = squares[place] + np.square(np.subtract(values, results[place].value, dtype=float))
+            deviations = _DEVIATIONS if self._precision.compute.holds(FP22) else _DEVIATIONS_IF_ALL_ROUND
             # A narrow rounding may tip a decision that no sample tipped, so indices and integers get the worst case.
             return [
-                np.fmin(cap.error, bound + _DEVIATIONS * np.sqrt(total / SAMPLES)) if is_smooth else cap.error
+                np.fmin(cap.error, bound + deviations * np.sqrt(total / SAMPLES)) if is_smooth else cap.error
                 for cap, bound, total, is_smooth in zip(
                     worst.run(plan, region), bounds, squares, _smooth(plan), strict=True
                 )

@@ -26,6 +26,7 @@ _TELLING: tuple[tuple[int, dict[str, Any]], ...] = (
     (202, {"dist": "normal", "std": 0.002}),
     (202, {"dist": "normal", "std": 50}),
     (202, {"dist": "normal", "mean": 100}),
+    (202, {"dist": "normal", "mean": 1000}),
 )
 
 

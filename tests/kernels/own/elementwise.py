@@ -166,6 +166,7 @@ FAULTY = [
     broken(rope, "truncated", "truncating-cast", HALVES),
     broken(adamw, "no-decay", "term-missing"),
     broken(adamw, "no-epsilon", "eps-dropped"),
+    broken(adamw, "epsilon-inside-root", "eps-outside-root"),
     broken(adamw, "step-ahead", "wrong-constant"),
     broken(adamw, "moment-reloaded", "narrow-intermediate"),
     broken(adamw, "fast-root", "approximate-function"),
@@ -189,7 +190,6 @@ UNLISTED = [
     broken(rope, "positions-ignored"),
     broken(rope, "positions-from-1"),
     broken(adamw, "coupled-decay"),
-    broken(adamw, "epsilon-inside-root"),
     broken(linear_gelu, "w-not-transposed"),
     broken(linear_gelu, "bias-after-gelu"),
 ]

@@ -21,7 +21,7 @@ print(" ".join(name for name in core.__cpu_dispatch__ if core.__cpu_features__[n
 check() {
     echo "NumPy $("$python" -c 'import numpy; print(numpy.__version__)'), dispatching to: $(dispatched)"
     "$python" -m opbench golden check cases/ --tag golden | sed '/^ok /d'
-    "$python" -m pytest -q -p no:cacheprovider tests/test_generate.py -k pinned
+    "$python" -m pytest -q -p no:cacheprovider tests/arrays/test_generate.py -k pinned
 }
 
 for numpy in 'numpy==1.26.0' numpy; do

@@ -45,7 +45,11 @@ class Mutation:
     is_plantable: bool = True
 
     def described(self, number: Any) -> str:
-        return self.description.replace("{}", f"{number:.4g}" if isinstance(number, float) else str(number))
+        if not isinstance(number, float):
+            return self.description.replace("{}", str(number))
+        # A factor of 1.00002 must not read as 1.
+        digits = 8 if f"{number:.4g}" == f"{self.original:.4g}" else 4
+        return self.description.replace("{}", f"{number:.{digits}g}")
 
 
 def tile_sizes() -> list[int]:

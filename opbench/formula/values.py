@@ -1,5 +1,6 @@
 """The value of each kind of node, in float64 or int64. The other interpreters build on this one."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,9 @@ def _scan(node: Node, terms: Array) -> Array:
 def _sum(node: Node, terms: Array, *_: Array) -> Any:
     if node.detail.format is not None and node.length:
         return np.take(_scan(node, terms), [-1], node.axis)
+    # NumPy adds several columns in order but a lone one pairwise, and no value may depend on its block.
+    if node.length and math.prod(terms.shape[node.axis + 1 :]) == 1 < math.prod(node.shape[node.axis + 1 :]):
+        return np.cumsum(terms, node.axis).take([-1], node.axis)
     return terms.sum(node.axis, keepdims=True)
 
 

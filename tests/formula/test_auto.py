@@ -157,7 +157,6 @@ def test_seeds_give_the_pass_rate_and_the_worst_seed(cli, write):
 def test_no_result_depends_on_blocks_or_threads(cli, write, monkeypatch, arguments):
     shapes = ((70, 46), (3, 4300), (4300, 6))
     entries = [each for op in ops.builtin_names() for each in entry(op, *shapes)]
-    entries = [each for each in entries if not (arguments and each["op"] == "attention_backward")]
     entries = [each | {"sizes": {"N": 5}} if each["op"] == "matmul" else each for each in entries]
     entries += [each for op in ("cumsum", "softmax") for each in entry(op, (9, 50, 7), (4300, 3), axis=[0, -2])]
     path = write("c.yaml", json.dumps({"dtype": ["float16", "float32"], "cases": entries}))
@@ -166,12 +165,13 @@ def test_no_result_depends_on_blocks_or_threads(cli, write, monkeypatch, argumen
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", block)
         return [case | {"seconds": 0} for case in cli("run", path, "-j", jobs, "--json", "-", *arguments).json["cases"]]
 
-    def comparable(case):
-        # The order in which BLAS adds the float64 reference's terms follows the block's shape.
-        digits = 4 if case["op"] in ("matmul", "attention", "attention_backward") else 17
-        return json.loads(json.dumps(case), parse_float=lambda text: float(f"{float(text):.{digits}g}"))
+    def like(case):
+        # The order in which BLAS adds a product's terms follows the block's shape, which no user can set.
+        slack = 1e-4 * (case["op"] in ("matmul", "attention", "attention_backward"))
+        return json.loads(json.dumps(case), parse_float=lambda text: pytest.approx(float(text), rel=slack, abs=0))
 
-    assert list(map(comparable, results(1 << 16, 1))) == list(map(comparable, results(3000, 2)))
+    for large, small in zip(results(1 << 16, 1), results(3000, 2), strict=True):
+        assert large == like(small)
 
 
 def test_a_case_that_would_pass_zeros_warns_on_a_sound_kernel_too(cli, write):

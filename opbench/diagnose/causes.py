@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from opbench.cases.case import Case
 from opbench.diagnose.achievable import too_tight
 from opbench.diagnose.excerpt import AFFORDABLE, Excerpt
 from opbench.diagnose.noise import noisy_roundings
+from opbench.diagnose.optional_roundings import as_the_kernel_rounds
 from opbench.diagnose.rounded_sums import replayed_sums, rounded_sums
 from opbench.diagnose.sampling import excerpts
 from opbench.diagnose.scans import scan_faults
@@ -37,6 +38,36 @@ _GROSS_ULP = 16
 _TOO_SHORT_TO_STALL = 64
 _FEWEST_IN_ONE_OUTPUT = 16
 _CAN_LEAVE_ZEROS = (Fault.EXP_OVERFLOW, Fault.PADDING_COUNTED, Fault.NARROW_SQUARES)
+
+
+class _Search:
+    """Among the mutations of an excerpt's formula."""
+
+    def __init__(self, excerpt: Excerpt, with_narrow: bool = True) -> None:
+        self._excerpt, every = excerpt, mutations(excerpt.problem, excerpt.graph)
+        self.mutations = [each for each in every if with_narrow or not each.fault.startswith("narrow")]
+
+    def _matching(self, evidence: Evidence) -> list[Match]:
+        return matches(self._excerpt, (each for each in self.mutations if each.evidence is evidence))
+
+    @cached_property
+    def _replayed(self) -> list[Match]:
+        return self._matching(Evidence.VALUES)
+
+    @cached_property
+    def _fitted(self) -> list[Match]:
+        return self._matching(Evidence.FITTED) if can_fit(self._excerpt) else []
+
+    def formulas(self) -> list[Cause]:
+        causes = ranked(self._replayed, self._fitted) if self._replayed else []
+        # Where few terms matter, a narrow accumulator gives the same as one rounding, and is the likelier mistake.
+        if causes and causes[0].name == Fault.NARROW_INTERMEDIATE and (orders := replayed_sums(self._excerpt)):
+            evidence = f"{orders[0].evidence}; this case cannot tell it from {Fault.NARROW_INTERMEDIATE}"
+            return [replace(orders[0], evidence=evidence), causes[0]]
+        return causes
+
+    def numbers(self) -> list[Cause]:
+        return ranked(self._fitted, [])
 
 
 def find_causes(
@@ -69,49 +100,43 @@ def find_faults(
         excerpt = excerpt.only(smooth)
     if _overflows_anyway(excerpt):
         return []
-    every = list(mutations(problem, excerpt.graph))
-
-    @cache
-    def matching(evidence: Evidence) -> list[Match]:
-        is_possible = evidence is not Evidence.FITTED or can_fit(excerpt)
-        return matches(excerpt, (each for each in every if each.evidence is evidence)) if is_possible else []
-
-    def formulas() -> list[Cause]:
-        found = matching(Evidence.VALUES)
-        causes = ranked(found, matching(Evidence.FITTED)) if found else []
-        # Where few terms matter, a narrow accumulator gives the same as one rounding, and is the likelier mistake.
-        if causes and causes[0].name == Fault.NARROW_INTERMEDIATE and (orders := replayed_sums(excerpt)):
-            evidence = f"{orders[0].evidence}; this case cannot tell it from {Fault.NARROW_INTERMEDIATE}"
-            return [replace(orders[0], evidence=evidence), causes[0]]
-        return causes
+    search = _Search(excerpt)
 
     def roundings(found: list[Cause]) -> list[Cause]:
         return [] if found and any(map(_is_beyond_rounding, others())) else found
 
     if only_zeros or excerpt.wrong_outputs <= set(blank):
         # An overflow, or padding that swamps a row, can also leave nothing but zeros.
-        swamping = [each for each in formulas() if each.name in _CAN_LEAVE_ZEROS]
+        swamping = [each for each in search.formulas() if each.name in _CAN_LEAVE_ZEROS]
         # A kernel that wrote its other outputs has hardly forgotten the first.
         return swamping + zeros if len(blank) < len(outputs) and next(iter(actual)) in blank else zeros + swamping
     return _first(
         # An overflow may happen to fall in the tail, and a formula that predicts its place says more.
-        lambda: formulas() if np.isnan(excerpt.actual).any() else [],
+        lambda: search.formulas() if np.isnan(excerpt.actual).any() else [],
         lambda: dropped_tails(excerpt, actual, blank, anything=False),
         lambda: truncation(excerpt),
         lambda: scan_faults(excerpt),
-        formulas,
+        search.formulas,
         lambda: _short_loops(excerpt, actual),
         lambda: dropped_tails(excerpt, actual, blank, anything=True),
+        lambda: roundings(_without_optional_noise(excerpt)),
         lambda: roundings(rounded_sums(excerpt)),
         *(
             partial(_planted, case, excerpt, each)
             for each in (Fault.NARROW_ACCUMULATOR, Fault.TRUNCATING_CAST, Fault.NARROW_CARRY)
         ),
-        lambda: ranked(matching(Evidence.FITTED), []),
+        search.numbers,
         lambda: _in_first_output(excerpt),
-        lambda: roundings(noisy_roundings(excerpt, every)),
+        lambda: roundings(noisy_roundings(excerpt, search.mutations)),
         lambda: _first(*(partial(_stalled_sum, each, outputs) for each in others())),
     )
+
+
+def _without_optional_noise(excerpt: Excerpt) -> list[Cause]:
+    if (own := as_the_kernel_rounds(excerpt)) is None:
+        return []
+    search = _Search(own)
+    return _first(search.formulas, partial(rounded_sums, own), search.numbers)
 
 
 def _in_first_output(excerpt: Excerpt) -> list[Cause]:
@@ -122,12 +147,8 @@ def _in_first_output(excerpt: Excerpt) -> list[Cause]:
     own = excerpt.only([name])
     if own.suspects.sum() < _FEWEST_IN_ONE_OUTPUT or not can_fit(own):
         return []
-    every = [each for each in mutations(own.problem, own.graph) if not each.fault.startswith("narrow")]
-    found, fitted = (
-        matches(own, (each for each in every if each.evidence is evidence))
-        for evidence in (Evidence.VALUES, Evidence.FITTED)
-    )
-    causes = ranked(found, fitted) or ranked(fitted, [])
+    search = _Search(own, with_narrow=False)
+    causes = search.formulas() or search.numbers()
     return [replace(each, evidence=f"{name} {each.evidence}; other outputs are not explained") for each in causes[:1]]
 
 

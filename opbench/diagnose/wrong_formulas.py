@@ -18,6 +18,8 @@ from opbench.judge.results import Cause
 
 _FINALISTS = 6
 _FITTING_STEPS = 12
+# Among fewer elements, one of the many ways to lose a few bits comes close by chance.
+_FEWEST_TO_SHOW_BITS = 16
 _VAGUE = (Fault.NARROW_INTERMEDIATE,)
 # The elements of whole tensors that all the candidates together may go through.
 _WHOLE_WORK = 16 * AFFORDABLE
@@ -48,7 +50,7 @@ def _points_the_same_way(excerpt: Excerpt, values: Array) -> bool:
     return bool(abs(np.nan_to_num(cosines[lines]).mean()) > 0.3 or abs(overall) > 0.3)
 
 
-def _fitted(excerpt: Excerpt, mutation: Mutation, start: float) -> float | None:
+def _fitted(excerpt: Excerpt, mutation: Mutation, start: float, last_step: float = 1e-4) -> float | None:
     """The number that brings the values closest to the outputs, by secant steps of least squares."""
     weights = _weights(excerpt)
 
@@ -64,7 +66,7 @@ def _fitted(excerpt: Excerpt, mutation: Mutation, start: float) -> float | None:
     for _ in range(_FITTING_STEPS):
         slope = (best_left - other_left) / (other - best)
         step = float((slope * best_left).sum() / np.square(slope).sum())
-        if not np.isfinite(step) or abs(step) <= 1e-4 * abs(best - mutation.original):
+        if not np.isfinite(step) or abs(step) <= last_step * abs(best - mutation.original):
             break
         # No step crosses zero, where a divisor or an epsilon changes its nature, unless the slope says so twice.
         other = best / 8 if (best + step) * best < 0 and abs(step) < 1.9 * abs(best) else best + step
@@ -110,6 +112,8 @@ def _is_gross(excerpt: Excerpt) -> bool:
 def matches(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Match]:
     """For each fault, the closest of its mutations that reproduces the outputs. The closest come first."""
     probe = excerpt if excerpt.is_totals else excerpt.take(excerpt.worst_lines(2048, 8))
+    if excerpt.actual.size < _FEWEST_TO_SHOW_BITS:
+        mutations = (each for each in mutations if each.fault is not Fault.APPROXIMATE_FUNCTION)
     close = sorted(_tried(probe, mutations), key=lambda each: each[0])
     found: dict[Fault, Match] = {}
     # Variants of one fault often agree on the worst rows, and must not crowd out the others.
@@ -118,7 +122,7 @@ def matches(excerpt: Excerpt, mutations: Iterable[Mutation]) -> list[Match]:
         if mutation.fault in found or tries[mutation.fault] == _FINALISTS or sum(tries.values()) == 3 * _FINALISTS:
             continue
         tries[mutation.fault] += 1
-        if mutation.evidence is Evidence.FITTED and (number := _fitted(excerpt, mutation, number)) is None:
+        if mutation.evidence is Evidence.FITTED and (number := _fitted(excerpt, mutation, number, 1e-8)) is None:
             continue
         graph = mutation.build(number)
         if misfit(excerpt, values := excerpt.evaluate(graph)) > 0.5:

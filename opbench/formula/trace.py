@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opbench.arrays.files import same_elements, shape_text
-from opbench.arrays.formats import Array, Shape
+from opbench.arrays.formats import FLOAT64, Array, Shape
 from opbench.errors import CaseError
 from opbench.formula import nodes, numpy_calls  # noqa: F401
 from opbench.formula.angles import with_traced_angles
+from opbench.formula.decays import nudged_decays, with_uncertain_constants
 from opbench.formula.graph import Graph, Kind, Node, Type
 from opbench.formula.loading import line_in
 from opbench.formula.marks import may_round
@@ -158,6 +159,17 @@ def _traced(problem: Problem) -> Graph:
     return {name: as_output(node) for name, node in results.items()}
 
 
+def _with_decays_in_float32(problem: Problem) -> Graph:
+    graph = traced(problem)
+    if (nudged := nudged_decays(problem.attributes)) and problem.dtype != FLOAT64:
+        # The formula may refuse any other value.
+        with suppress(Exception):
+            return with_uncertain_constants(
+                graph, traced(replace(problem, attributes={**problem.attributes, **nudged}))
+            )
+    return graph
+
+
 def _eager_graph(problem: Problem, obstacle: str) -> Graph:
     op, inputs = problem.op, input_nodes(problem)
     args = [nodes.loaded(node) for node in inputs.values()]
@@ -180,7 +192,7 @@ def graph_of(problem: Problem) -> Graph:
         # Without its tensors, so that the graph does not keep the problem alive.
         bare = Problem(problem.op, problem.attributes, problem.dtype, problem.precision, problem.slots)
         try:
-            _graphs[problem] = reused(("graph", _structure(problem)), partial(traced, problem))
+            _graphs[problem] = reused(("graph", _structure(problem)), partial(_with_decays_in_float32, problem))
         except CaseError as error:
             raise CaseError(_explained(problem.op, error)) from None
         except MemoryError:

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import opbench
 from opbench import ops
 from opbench.arrays import blocks
 from opbench.arrays.formats import BFLOAT16, FLOAT16
@@ -52,6 +53,22 @@ def causes_of(function, case, threads=1):
 
 def names(found):
     return [cause.name for cause in found]
+
+
+@pytest.mark.parametrize("stores_the_sum", [True, False])
+def test_a_rounding_that_may_be_made_hides_no_small_fault(stores_the_sum):
+    @opbench.operator(inputs={"x": "... n", "r": "... n"}, outputs={"y": "... n"})
+    def added_norm(x, r):
+        h = opbench.rounded(x + r)
+        return h * (1 / np.sqrt(np.mean(h * h, axis=-1, keepdims=True)))
+
+    def stores_its_factor(x, r):
+        h = (x + r).astype(np.float32) if stores_the_sum else x.astype(np.float32) + r.astype(np.float32)
+        factor = (1 / np.sqrt(np.mean(h * h, axis=-1, keepdims=True))).astype(x.dtype)
+        return (h * factor.astype(np.float32)).astype(x.dtype)
+
+    with pytest.raises(AssertionError, match="likely cause: narrow-intermediate"):
+        opbench.check(added_norm, stores_its_factor, shape=[16, 512], dtype="bfloat16")
 
 
 @pytest.mark.slow

@@ -140,3 +140,27 @@ def test_a_product_of_int8_operands_is_int32():
     assert opbench.check("matmul", lambda a, b: a.astype(np.int32) @ b.astype(np.int32), **case).passed
     with pytest.raises(AssertionError):
         opbench.check("matmul", lambda a, b: a @ b, **case)
+
+
+def test_a_kernel_may_work_out_a_table_of_angles_by_exp():
+    @elementwise
+    def waves(x):
+        return x * np.sin(np.outer(np.arange(len(x)), 1e4 ** (-np.arange(12) / 12)))
+
+    def kernel(x, base=1e4):
+        frequencies = np.exp(np.arange(12, dtype=np.float32) * np.float32(-np.log(base) / 12))
+        return x * np.sin(np.arange(len(x), dtype=np.float32)[:, None] * frequencies)
+
+    assert opbench.check(waves, kernel, shape=[2000, 12], dtype="float32").passed
+    with pytest.raises(AssertionError):
+        opbench.check(waves, lambda x: kernel(x, 10001), shape=[2000, 12], dtype="float32")
+
+
+def test_one_minus_a_decay_may_be_worked_out_in_float32_but_no_less_exactly():
+    @elementwise
+    def share(x, *, decay=0.999):
+        return (1 - decay) * x
+
+    assert check(share, lambda x, decay: (1 - np.float32(decay)) * x, INTEGERS).passed
+    with pytest.raises(AssertionError, match="wrong-constant"):
+        check(share, lambda x, decay: np.float32(0.0010003) * x, INTEGERS)

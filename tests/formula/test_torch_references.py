@@ -89,10 +89,39 @@ def test_a_loss_may_store_its_gradient_before_scaling_it():
     opbench.assert_close(Fused.apply, F.cross_entropy, (normal(64, 500), torch.arange(64)), grad=True)
 
 
-def test_arguments_that_are_not_marked_need_no_gradient():
+@pytest.mark.parametrize("change", [torch.detach, with_gradient(lambda dy: None), with_gradient(torch.ones_like)])
+def test_arguments_that_are_not_marked_need_no_gradient(change):
     x = X.clone().requires_grad_()
-    opbench.assert_close(lambda x, w: x * w.detach(), torch.mul, (x, W), grad=True)
+    opbench.assert_close(lambda x, w: x * change(w), torch.mul, (x, W), grad=True)
     assert x.grad is None
+
+
+def test_a_parameter_among_the_arguments_does_not_excuse_the_others():
+    with pytest.raises(AssertionError, match=r"^x\.grad"):
+        args = X, nn.Parameter(W)
+        opbench.assert_close(lambda x, w: wide_norm(with_gradient(torch.ones_like)(x), w), wide_norm, args, grad=True)
+
+
+def test_a_gradient_that_is_not_given_is_not_taken_for_zeros():
+    with pytest.raises(AssertionError, match="no gradient for w; to check only some"):
+        opbench.assert_close(lambda x, w: wide_norm(x, with_gradient(lambda dy: None)(w)), wide_norm, (X, W), grad=True)
+
+
+def windowed(q, k, v, window=9, heads=None):
+    k, v = (each.repeat_interleave(2, 0) if heads is None else each[heads] for each in (k, v))
+    back = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+    scores = (q.float() @ k.float().mT).masked_fill((back < 0) | (back > window), -torch.inf)
+    return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+
+@pytest.mark.parametrize(
+    ("cause", "bug"), [("mask-shifted", {"window": 8}), ("heads-mismapped", {"heads": [0, 1] * 2})]
+)
+def test_a_wrong_result_is_named_before_its_gradients(cause, bug):
+    args = [normal(heads, 30, 8, seed=seed) for seed, heads in enumerate((4, 2, 2))]
+    with pytest.raises(AssertionError, match=f"likely cause: {cause}") as failure:
+        opbench.assert_close(lambda *args: windowed(*args, **bug), windowed, args, grad=True)
+    assert ".grad" not in str(failure.value)
 
 
 @pytest.mark.parametrize("wrap", [lambda module: module, lambda module: lambda x: module(x)])

@@ -106,9 +106,10 @@ def divide(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bo
     if not b.magnitude.max(initial=0) <= huge:
         is_lost = b.magnitude > huge
         growth, lost = np.where(is_lost, 0.0, growth), np.where(is_lost, np.abs(value), 0.0)
-    if model.precision.functions == Functions.FAST and logistic_exponent(node):
-        # A sigmoid may be 0.5 + 0.5 * tanh, with the fast tanh.
-        lost = lost + FUNCTIONS["tanh"].fast / 2 * a.magnitude
+    is_fast, tanh = model.precision.functions == Functions.FAST, FUNCTIONS["tanh"]
+    if (is_fast or model.measures) and logistic_exponent(node):
+        # A sigmoid may be 0.5 + 0.5 * tanh.
+        lost = lost + (is_fast * tanh.fast + tanh.absolute * min(model.unit, FLOAT32.unit_roundoff)) / 2 * a.magnitude
     return model.step(value, plus(a.relative, growth, times(a.relative, growth), own), carried, lost)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from opbench.arrays.formats import Array, Shape, round_to
 from opbench.errors import CaseError
 from opbench.formula.budget import choices, elementwise, products, sums
-from opbench.formula.budget.bounded import Bound, Bounded, Model
+from opbench.formula.budget.bounded import Bounded, Model
 from opbench.formula.graph import MOVES, Graph, Kind, Node, Type, behind, ordered
 from opbench.formula.reuse import reused
 from opbench.formula.values import Values, mover, value_of
@@ -65,6 +65,7 @@ class Budget(Values):
         super().__init__()
         self._model, self._ignored = model, ignored
         self._decided_on = reused(("decided on", *graph.values()), lambda: _decided_on(graph))
+        self._inexact_tables: dict[Node, float] = {}
         self._results = {behind(node) for node in graph.values()}
 
     def constant(self, node: Node, array: Array) -> Bounded:
@@ -72,9 +73,15 @@ class Budget(Values):
             return Bounded(array)
         if not node.shape:
             return Bounded(array, absolute=_number_error(float(array), self._model))
-        # A table that the formula works out, such as RoPE's frequencies, is a power or the like in a kernel.
-        size = np.abs(array)
-        return Bounded(array, absolute=_inexact(array, self._model, elementwise.power_roundoff(self._model, size, 1)))
+        if node not in self._inexact_tables:
+            self._inexact_tables[node] = _largest_if_inexact(node.detail, self._model)
+        if not (largest := self._inexact_tables[node]):
+            return Bounded(array)
+        # A table that the formula works out, such as RoPE's angles, is a power or the like in a kernel.
+        # An angle of 1 may be a far position times a low frequency, so its distance from the largest counts too.
+        size = np.where(np.isfinite(array), np.abs(array), 0.0)
+        relative = elementwise.power_roundoff(self._model, np.maximum(size, largest / size), 1)
+        return Bounded(array, absolute=relative * size + self._model.tiny * (size > 0))
 
     def apply(self, node: Node, shape: Shape, args: Sequence[Any]) -> Any:
         kind = node.kind
@@ -115,12 +122,13 @@ class Budget(Values):
         return whole
 
 
-def _inexact(value: Array, model: Model, relative: Bound) -> Bound:
-    """A constant that the compute dtype cannot hold."""
-    inexact = (round_to(value, model.precision.compute) != value) & np.isfinite(value)
-    return np.where(inexact, relative * np.abs(value) + model.tiny, 0.0) if inexact.any() else 0.0
+def _largest_if_inexact(values: Array, model: Model) -> float:
+    """0 if the compute dtype holds them all, and else their largest finite size, or 1 if that is more."""
+    finite = values[np.isfinite(values)]
+    is_held = np.array_equal(round_to(finite, model.precision.compute), finite)
+    return 0.0 if is_held else float(np.abs(finite).max(initial=1.0))
 
 
 @lru_cache(maxsize=1 << 10)
 def _number_error(value: float, model: Model) -> float:
-    return float(_inexact(np.asarray(value), model, model.unit))
+    return model.unit * abs(value) + model.tiny if _largest_if_inexact(np.asarray(value), model) else 0.0

@@ -1,5 +1,6 @@
 """The right arithmetic on the wrong things: exchanged, left out, masked off by one, or paired with the wrong head."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opbench.formula import nodes
+from opbench.formula.axes import has_product
 from opbench.formula.faults import Fault
 from opbench.formula.graph import ADDS_UP, Graph, Kind, Node, Type, behind, ordered, rewritten
 from opbench.formula.mutations.constants import epsilon_place, noun
@@ -34,17 +36,17 @@ def _rolled(axis: int, node: Node, number: None) -> Any:
 
 def exchanges(sites: Sites) -> Iterator[Mutation]:
     fault = Fault.HALVES_SWAPPED
-    swaps: dict[str, dict[Node, Change]] = {}
+    swaps: dict[str, dict[Node, Change]] = defaultdict(dict)
     for node, found in sites.users.items():
         halves = [each for each in found if each.kind is Kind.SLICE and 2 * each.size == node.size]
         if len(halves) == 2 and halves[0].shape == halves[1].shape:
-            swaps[f"the halves of {noun(node)} read"] = _exchange(*halves)
+            swaps[f"the halves of {noun(node)} read"] |= _exchange(*halves)
             if len(found) > 2:
                 rolled = partial(_rolled, halves[0].axis)
                 description = f"the halves of {noun(node)} in each other's place throughout"
                 yield sites.mutation(fault, description, [node], rolled, is_plantable=False)
         if node.kind is Kind.CONCATENATE and len(node.args) == 2 and node.args[0].shape == node.args[1].shape:
-            swaps["two halves stored"] = {node: lambda node, _: node.with_args(*node.args[::-1])}
+            swaps["two halves stored"] |= {node: lambda node, _: node.with_args(*node.args[::-1])}
     for group in list(runs(list(swaps)))[::-1]:
         changes = {node: change for which in group for node, change in swaps[which].items()}
         yield sites.mutation(fault, f"{' and '.join(group)} in each other's place", changes)
@@ -80,8 +82,8 @@ def missing_terms(sites: Sites) -> Iterator[Mutation]:
             # A constant factor that is missing is a wrong constant.
             if not is_sum and any(number_in(each) is not None or each.size == 1 < node.size for each in node.args):
                 continue
-            # A product that is missing is a loop that never ran.
-            if is_sum and behind(dropped).kind is Kind.MATMUL:
+            # The only product, if it is missing, is a loop that never ran.
+            if is_sum and behind(dropped).kind is Kind.MATMUL and not has_product(node.args[kept]):
                 continue
             what = f"the formula without {noun(dropped)} as a {'term' if is_sum else 'factor'}"
             yield sites.mutation(Fault.TERM_MISSING, what, [node], partial(_only, kept))
@@ -121,6 +123,10 @@ def _slid(node: Node, by: int) -> Any:
         edge = 0 if by > 0 else -1
         slid[..., edge] = node.detail[..., rows, edge]
     return slid
+
+
+def _one_edge_slid(combine: np.ufunc, node: Node, by: int) -> Any:
+    return combine(node.detail, _slid(node, by))
 
 
 def masks(sites: Sites) -> Iterator[Mutation]:
@@ -163,6 +169,9 @@ def _shifted_masks(sites: Sites) -> Iterator[Mutation]:
         is_table = node.kind is Kind.CONSTANT and bool(node.shape) and node.shape[-1] > 1
         if is_table and (node.type is Type.BOOL or (node.detail < -1e4).any()):
             yield sites.mutation(fault, "a mask that is off by {}", [node], _slid, numbers=[1, -1])
+            for combine in (np.minimum, np.maximum):
+                description, change = "a mask with one edge off by {}", partial(_one_edge_slid, combine)
+                yield sites.mutation(fault, description, [node], change, numbers=[1, -1], is_plantable=False)
 
 
 def _group_size(node: Node) -> int:
@@ -178,6 +187,19 @@ def _in_turn(node: Node, number: None) -> Node:
     return node.with_args(node.args[0], nodes.constant(picks))
 
 
+def _repeated_axis(node: Node) -> int:
+    """The axis that a broadcast adds after one of several heads, to be merged with that. 0 if there is none."""
+    if node.kind is not Kind.BROADCAST:
+        return 0
+    before = nodes.with_rank(node.args[0], len(node.shape)).shape
+    grown = [axis for axis, size in enumerate(node.shape) if size > before[axis]]
+    return grown[0] if len(grown) == 1 and 0 < grown[0] < len(before) - 1 and before[grown[0] - 1] > 1 else 0
+
+
+def _repeated_in_turn(node: Node, number: None) -> Any:
+    return np.swapaxes(Traced(node), _repeated_axis(node) - 1, _repeated_axis(node)).reshape(node.shape)
+
+
 def _added_in_turn(node: Node, number: None) -> Any:
     before, (groups, size), after = np.split(node.args[0].shape, [node.axis - 1, node.axis + 1])
     return arg(node).reshape(*before, size, groups, *after).sum(node.axis - 1).reshape(node.shape)
@@ -189,11 +211,13 @@ def head_mappings(sites: Sites) -> Iterator[Mutation]:
     sums = [
         node for node in sites.of(Kind.SUM) if node.args[0].kind is Kind.RESHAPE and 0 < node.axis < len(node.shape) - 2
     ]
+    operands = {behind(each, Kind.LOAD) for node in sites.of(Kind.MATMUL) for each in node.args}
+    expands = [node for node in sites.users if _repeated_axis(node) and behind(node, Kind.LOAD) in operands]
+    for found, change in ((repeats, _in_turn), (expands, _repeated_in_turn)):
+        for group in runs(found):
+            changes = {**dict.fromkeys(group, change), **dict.fromkeys(sums, _added_in_turn)}
+            yield sites.mutation(fault, "query head h paired with key head h % G, not h // (H/G),", changes)
     for group in runs(repeats):
-        description = "query head h paired with key head h % G, not h // (H/G),"
-        yield sites.mutation(
-            fault, description, {**dict.fromkeys(group, _in_turn), **dict.fromkeys(sums, _added_in_turn)}
-        )
         description = "every query head paired with the first key head"
         yield sites.mutation(
             fault, description, group, lambda node, _: node.with_args(node.args[0], (arg(node, 1) * 0).node)

@@ -66,7 +66,7 @@ def epsilons(sites: Sites) -> Iterator[Mutation]:
             yield sites.mutation(
                 Fault.EPS_OUTSIDE_ROOT, "sqrt(v)+eps, not sqrt(v+eps)", roots, partial(_outside_root, asked, place)
             )
-        elif behind(node.args[1 - place]).kind is Kind.SQRT:
+        elif behind(node.args[1 - place], Kind.MULTIPLY, Kind.DIVIDE).kind is Kind.SQRT:
 
             def inside(node: Node, number: float, place: int = place) -> Any:
                 return np.sqrt(np.square(arg(node, 1 - place)) + number)

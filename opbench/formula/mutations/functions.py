@@ -17,7 +17,7 @@ from opbench.formula.graph import Kind, Node, behind, ordered
 from opbench.formula.marks import erf, on_grid
 from opbench.formula.mutations.constants import noun
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs
-from opbench.formula.points import logistic_exponent, peak_of, scores_of
+from opbench.formula.points import logistic_exponent, peak_of, scores_of, unguarded
 from opbench.formula.traced import Traced
 
 _BITS = (9, 10, 11, 8, 12)
@@ -47,12 +47,21 @@ def _lost_beyond(limit: float, sign: int, node: Node, number: None) -> Any:
     return np.where((sign * u if sign else np.abs(u)) > limit, np.nan, Traced(node))
 
 
+def _subtracts(node: Node, subtrahend: Node) -> bool:
+    return behind(node).kind is Kind.SUBTRACT and unguarded(behind(node).args[1]) is subtrahend
+
+
 def overflows(sites: Sites) -> Iterator[Mutation]:
     fault, functions = Fault.EXP_OVERFLOW, sites.of(Kind.FUNCTION)
     for weights in filter(scores_of, functions):
         for fmt, flushes, by_reciprocal in product((FLOAT32, FLOAT16), (False, True), (False, True)):
             changes = _unshifted(sites, weights, fmt, flushes, by_reciprocal)
             yield sites.mutation(fault, f"exp(x) in {fmt.name} with no maximum subtracted", changes)
+    for peak in sites.of(Kind.MAXIMUM):
+        shifted = [node for node in functions if node.detail == "exp" and _subtracts(node.args[0], peak)]
+        if shifted:
+            changes = {peak: lambda *_: 0.0} | dict.fromkeys(shifted, lambda node, _: on_grid(Traced(node), FLOAT32))
+            yield sites.mutation(fault, "exp(x) in float32 with no maximum subtracted", changes)
     logistic = set(map(logistic_exponent, sites.of(Kind.DIVIDE)))
     for node in functions:
         if node.detail == "tanh":
@@ -127,10 +136,11 @@ def approximations(sites: Sites) -> Iterator[Mutation]:
     others = [[node] for node in sites.of(Kind.FUNCTION, Kind.SQRT) if node not in found + rsqrts]
     for group in [*runs(found), *others]:
         description = f"{' and '.join(dict.fromkeys(map(instruction, group)))} good to {{}} bits"
+        # Rounded to 10 bits, these have more likely passed through float16.
+        may_be_stored = group[0] not in found or (sites.problem.dtype == FLOAT16 and group[0].kind is not Kind.FUNCTION)
         for direction in ("truncate", "nearest"):
             details: dict[str, Any] = {
-                # An exp or a log rounded to 10 bits has more likely passed through float16.
-                "numbers": [bits for bits in _BITS if group[0] in found or (bits, direction) != (10, "nearest")],
+                "numbers": [bits for bits in _BITS if not (may_be_stored and (bits, direction) == (10, "nearest"))],
                 "is_plantable": direction == "truncate" and (group[0] in found or group[0].kind is Kind.SQRT),
             }
             yield sites.mutation(

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from opbench.arrays.formats import BFLOAT16, FLOAT16, FLOAT32, FP22, TF32, Format
+from opbench.formula.emulation import is_approximable
 from opbench.formula.faults import Fault
-from opbench.formula.graph import ADDS_UP, Kind, Node, behind
+from opbench.formula.graph import ADDS_UP, Kind, Node, Type, behind
 from opbench.formula.marks import on_grid
 from opbench.formula.mutations.constants import noun
-from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, runs, swapping_in
+from opbench.formula.mutations.functions import approximated
+from opbench.formula.mutations.sites import Evidence, Mutation, Sites, arg, number_in, runs, swapping_in
 from opbench.formula.mutations.sums import one_pass
 from opbench.formula.points import ROUNDING, is_held, is_softmax, squared, variance_of
 from opbench.formula.traced import Traced, node_of
@@ -93,6 +95,18 @@ def _regrouped(fmt: Format, node: Node, place: int) -> Any:
     return arg(pair, 1 - place) * on_grid(inner, fmt)
 
 
+def _by_narrow_reciprocal(fmt: Format, node: Node, number: None) -> Any:
+    return approximated(node, partial(on_grid, fmt=fmt))
+
+
+def _like_products(sites: Sites) -> Iterator[list[Node]]:
+    """The products that share a factor, as both halves of a rotation do. A kernel has them as one step."""
+    for factor, users in sites.users.items():
+        products = [node for node in users if node.kind is Kind.MULTIPLY and node.type is Type.FLOAT]
+        if len(products) > 1 and factor.size > 1:
+            yield products
+
+
 def _by_log_sum(fmt: Format, softmax: Node, number: None) -> Any:
     """As a backward pass makes the weights again from what the forward pass saved."""
     difference = behind(behind(softmax.args[0]).args[0])
@@ -135,6 +149,11 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
                     numbers=[place],
                     is_plantable=False,
                 )
+        for node in (
+            each for each in sites.of(Kind.DIVIDE) if number_in(each.args[0]) is None and is_approximable(each)
+        ):
+            inverse = partial(_by_narrow_reciprocal, fmt)
+            yield sites.mutation(fault, f"a reciprocal rounded to {fmt.name}", [node], inverse, is_plantable=False)
         for weights in filter(is_softmax, sites.of(Kind.DIVIDE)):
             for group in runs(sites.users[weights]):
                 change = swapping_in(weights, partial(_by_log_sum, fmt))
@@ -144,6 +163,7 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
         groups += [
             ("the functions' results rounded", sites.of(Kind.FUNCTION)),
             *((f"{noun(a)} and {noun(b)} rounded", [a, b]) for a, b in combinations(loads, 2) if a.size == b.size),
+            *(("the products that share a factor rounded", group) for group in _like_products(sites)),
             ("the inputs rounded", loads),
             ("every step rounded", computed),
             ("every value rounded", loads + computed),

@@ -1,6 +1,6 @@
 """Wrong sums, means and scans: their counts, their padding, their tails and their carries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -209,22 +209,22 @@ def _split_apart(weights: Node, tile: int) -> Any:
     return np.moveaxis(np.exp(scores - np.where(np.isinf(own), 0.0, own)), -1, peak.axis)
 
 
+def _unrescaled_in(weights: Node, sites: Sites, in_totals: Collection[bool]) -> dict[Node, Change]:
+    users = [user for user in sites.users[weights] if (user.kind is Kind.SUM) in in_totals]
+    return dict.fromkeys(users, swapping_in(weights, _unrescaled))
+
+
 def missing_rescales(sites: Sites) -> Iterator[Mutation]:
-    for weights in filter(scores_of, sites.of(Kind.FUNCTION)):
-        length = peak_of(weights).length
+    softmaxes = list(filter(scores_of, sites.of(Kind.FUNCTION)))
+    for length in dict.fromkeys(peak_of(weights).length for weights in softmaxes):
         tiles = [64, *(tile for tile in (1, *tile_sizes()[1:]) if tile < length and tile.bit_count() == 1)]
-        totals = [user for user in sites.users[weights] if user.kind is Kind.SUM]
-        others = [user for user in sites.users[weights] if user not in totals]
-        for which, group in (("sum is", totals), ("weighted values are", others), ("sums are", totals + others)):
-            description = f"an online softmax in tiles of {{}} whose {which} not rescaled"
-            if group:
-                yield sites.mutation(
-                    Fault.RESCALE_MISSING, description, group, swapping_in(weights, _unrescaled), numbers=tiles
-                )
-        parts = dict.fromkeys(
-            [*(-(-length // count) for count in (2, 3, 4, 8, 16) if count <= length), *tiles[:1], *tiles[2:]]
-        )
-        description = "a softmax split every {} terms, whose parts are joined without rescaling"
-        yield sites.mutation(
-            Fault.RESCALE_MISSING, description, [weights], _split_apart, numbers=list(parts), is_plantable=False
-        )
+        parts = [*(-(-length // count) for count in (2, 3, 4, 8, 16) if count <= length), *tiles[:1], *tiles[2:]]
+        for group in runs([weights for weights in softmaxes if peak_of(weights).length == length]):
+            for which, in_totals in (("sum is", [True]), ("weighted values are", [False]), ("sums are", [True, False])):
+                changes = dict(pair for each in group for pair in _unrescaled_in(each, sites, in_totals).items())
+                if changes:
+                    description = f"an online softmax in tiles of {{}} whose {which} not rescaled"
+                    yield sites.mutation(Fault.RESCALE_MISSING, description, changes, numbers=tiles)
+            description = "a softmax split every {} terms, whose parts are joined without rescaling"
+            details: dict[str, Any] = {"numbers": list(dict.fromkeys(parts)), "is_plantable": False}
+            yield sites.mutation(Fault.RESCALE_MISSING, description, group, _split_apart, **details)

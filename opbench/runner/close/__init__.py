@@ -13,11 +13,13 @@ from opbench.errors import CaseError, OpbenchError
 from opbench.formula.loading import operator_of
 from opbench.formula.operator import Problem
 from opbench.judge.results import CaseResult, Status
-from opbench.judge.verdicts import judge
+from opbench.judge.verdicts import Verdict, judge
 from opbench.runner.case import blank_result, with_verdict
 from opbench.runner.close.claim import Claim, Mismatch, check_shape, working_dtype
 from opbench.runner.close.formulas import numpy_claim, operator_claim
 from opbench.runner.close.trees import Call
+
+_TELLING = 16
 
 
 def _claim(actual: Any, call: Call, grad: bool) -> Claim:
@@ -65,6 +67,12 @@ def _as_declared(claim: Claim, case: Case) -> dict[str, Array]:
     return {name: each.reshape(case.slots[name].shape) for name, each in claim.actual.items()}
 
 
+def _forward_first(verdict: Verdict) -> Verdict:
+    """Gradients are wrong if the result is, and the result says why more plainly, unless it is a mere loss."""
+    forward = tuple(each for each in verdict.outputs if not each.name.endswith(".grad"))
+    return replace(verdict, outputs=forward) if any(each.mismatches >= _TELLING for each in forward) else verdict
+
+
 def judged(actual: Any, call: Call, grad: bool, keys: Mapping[str, Any]) -> CaseResult:
     """`keys` are a case's. Raises AssertionError only for a result of the wrong form."""
     try:
@@ -75,6 +83,8 @@ def judged(actual: Any, call: Call, grad: bool, keys: Mapping[str, Any]) -> Case
         problem = replace(problem, recomputed=frozenset(case.inputs.keys() - inputs.keys()))
         outputs = _as_declared(claim, case)
         result = replace(blank_result(case, Status.PASS), warnings=claim.warnings)
-        return with_verdict(result, case, problem, outputs, judge(problem, outputs, case.tolerances), explains=True)
+        verdict = _forward_first(judge(problem, outputs, case.tolerances))
+        reported = {each.name: outputs[each.name] for each in verdict.outputs}
+        return with_verdict(result, case, problem, reported, verdict, explains=True)
     except CaseError as error:
         raise OpbenchError(str(error)) from None

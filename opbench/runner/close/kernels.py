@@ -21,6 +21,8 @@ class _Copy(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, tensor: Any) -> Any:
+        # A gradient that the kernel does not give must not turn into zeros.
+        ctx.set_materialize_grads(False)
         return strided_copy(tensor)
 
     @staticmethod

@@ -94,8 +94,9 @@ def torch_claim(actual: Any, call: Call, grad: bool) -> Claim:
     floats = {name: each for name, each in call.tensors().items() if each.is_floating_point()}
     marked = [name for name, each in floats.items() if each.requires_grad]
     with torch.inference_mode(False), torch.enable_grad(), kernels.undisturbed(actual, call):
-        if 0 < len(marked) < len(floats):
-            # The others are checked too, unless they cannot have a gradient, as running statistics cannot.
+        # A parameter requires a gradient without its user's saying so, which is no choice among the arguments.
+        if 0 < len(marked) < len(floats) and all(isinstance(floats[name], torch.nn.Parameter) for name in marked):
+            # The others may be unable to have a gradient, as running statistics are.
             with suppress(RuntimeError, OpbenchError):
                 return _with_gradients(actual, call, floats, marked)
         return _with_gradients(actual, call, marked or floats, marked or floats)

@@ -24,9 +24,13 @@ def swiglu(form="divide", bug=None):
             silu = gate * (0.5 + 0.5 * chop(np.tanh(0.5 * z)))
         elif form == "exp2":
             silu = gate * (1 / (1 + np.exp2(z * -LOG2E)))
+        elif form == "tanh":
+            silu = gate * (0.5 + 0.5 * np.tanh(0.5 * z))
         elif form == "two-sided":
             e = np.exp(-np.abs(z))
             silu = gate * (np.where(z < 0, e, 1) / (1 + e))
+        elif bug == "sigmoid-16":
+            silu = gate * narrow(1 / (1 + np.exp(-z)), x.dtype)
         else:
             silu = (1 if bug == "plain-glu" else gate) / (1 + np.exp(-z))
         y = narrow(silu, x.dtype, bug == "silu-16") * up
@@ -74,11 +78,13 @@ def rope(form="power", bug=None):
 
 
 def adamw(form="textbook", bug=None):
-    """Scalars such as 1 - beta2 come from the host, worked out in float64."""
+    """Scalars such as 1 - beta2 come from the host, worked out in float64, except in the form "device"."""
 
     def kernel(p, g, m, v, lr=1e-3, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.01, step=1):
         dtype, old = p.dtype, load(p, m, v)
         p, g, m, v = load(p, g, m, v)
+        if form == "device":
+            beta1, beta2 = np.float32(beta1), np.float32(beta2)
         if bug == "coupled-decay":
             g = g + weight_decay * p
         decay = 0 if bug in ("coupled-decay", "no-decay") else weight_decay
@@ -137,9 +143,9 @@ def linear_gelu(tile=32, splits=1, bias_first=False, bug=None):
 
 
 SOUND = [
-    *(sound(swiglu, form, form=form) for form in ("divide", "exp2", "two-sided")),
+    *(sound(swiglu, form, form=form) for form in ("divide", "exp2", "two-sided", "tanh")),
     *(sound(rope, form, form=form) for form in ("power", "divide", "table", "complex")),
-    *(sound(adamw, form, form=form) for form in ("textbook", "lerp", "folded")),
+    *(sound(adamw, form, form=form) for form in ("textbook", "lerp", "folded", "device")),
     sound(linear_gelu, "tile-32"),
     sound(linear_gelu, "in-order", tile=1),
     sound(linear_gelu, "bias-first", tile=16, bias_first=True),
@@ -152,6 +158,7 @@ FAULTY = [
     broken(swiglu, "fast-tanh", "approximate-function"),
     broken(swiglu, "plain-glu", "term-missing"),
     broken(swiglu, "silu-16", "narrow-intermediate"),
+    broken(swiglu, "sigmoid-16", "narrow-intermediate"),
     broken(swiglu, "last-columns", "tail-dropped"),
     broken(swiglu, "alpha-ignored", "wrong-constant"),
     broken(swiglu, "truncated", "truncating-cast", HALVES),

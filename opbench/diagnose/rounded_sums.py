@@ -1,7 +1,5 @@
 """Rows that are right except for their sums, and whether rounding explains those sums."""
 
-from functools import partial
-
 import numpy as np
 
 from opbench.arrays.formats import FLOAT32, Array, Format, round_to, ulp
@@ -25,7 +23,12 @@ def rounded_sums(excerpt: Excerpt) -> list[Cause]:
     if not trace.summed or len({terms.shape for terms in trace.summed}) > 1:
         return []
     fit = fit_sums(excerpt, range(len(trace.summed)))
-    if not fit.holds or _is_rounded_once(excerpt, fit):
+    if not fit.holds:
+        return []
+    if len(trace.sums) > 1 and not excerpt.is_totals and _is_rounded_once(excerpt, fit, 1):
+        evidence = "matches sums that are each rounded once to 16 bits, as a carry is in a row of one tile"
+        return [cause_at(trace.sums[0][0].place, Fault.NARROW_CARRY, evidence)]
+    if any(_is_rounded_once(excerpt, fit, count) for count in (1, trace.summed[0].shape[1])):
         return []
     for position, (node, cut) in enumerate(trace.sums):
         x = excerpt.parts.get((source, cut)) if (source := variance_of(node)) and not excerpt.is_totals else None
@@ -47,19 +50,16 @@ def replayed_sums(excerpt: Excerpt) -> list[Cause]:
     return [cause_at(trace.sums[0][0].place, each.name, each.evidence) for each in replayed(excerpt, fit, missed=0)]
 
 
-def _is_rounded_once(excerpt: Excerpt, fit: Fit) -> bool:
-    """Sound sums whose results are kept in 16 bits: that is a narrow intermediate value, not a narrow accumulator."""
+def _is_rounded_once(excerpt: Excerpt, fit: Fit, count: int) -> bool:
+    """Sound sums that are kept in 16 bits once divided by `count`, which is no narrow accumulator."""
     fmt, wrong = narrow_formats(excerpt.problem.dtype)[0], excerpt.suspects.any(axis=1)
 
-    def rounded(count: int, position: int, terms: Array) -> Array:
+    def rounded(position: int, terms: Array) -> Array:
         return round_to(terms.sum(axis=-1) / count, fmt) * count
 
-    for count in (1, fit.trace.summed[0].shape[1]):
-        is_near = np.abs(fit.shifts) <= ulp(fit.exact / count, fmt, count / 2) + 4 * fit.precision
-        values = traced(excerpt, partial(rounded, count)).values
-        if np.isfinite(values).all() and (lines_within(excerpt, values) & is_near.all(axis=1))[wrong].mean() > 0.9:
-            return True
-    return False
+    is_near = np.abs(fit.shifts) <= ulp(fit.exact / count, fmt, count / 2) + 4 * fit.precision
+    values = traced(excerpt, rounded).values
+    return bool(np.isfinite(values).all() and (lines_within(excerpt, values) & is_near.all(axis=1))[wrong].mean() > 0.9)
 
 
 def _is_off_by_factors(excerpt: Excerpt) -> bool:

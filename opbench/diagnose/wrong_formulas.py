@@ -41,7 +41,8 @@ def _weights(excerpt: Excerpt) -> Array:
 def _points_the_same_way(excerpt: Excerpt, values: Array) -> bool:
     """Whether a small dose of a mutation moves the values along the error, or straight against it."""
     error, effect = (np.nan_to_num(each - excerpt.expected, posinf=0, neginf=0) for each in (excerpt.actual, values))
-    weights = 1 / (excerpt.allowed + np.abs(error) + 1e-300)
+    # With the line's median, so that an element whose error happens to vanish does not outweigh all others.
+    weights = 1 / (excerpt.allowed + np.abs(error) + np.median(np.abs(error), axis=1, keepdims=True) + 1e-300)
     error, effect = np.nan_to_num(error * weights), np.nan_to_num(effect * weights)
     # Rows may differ much in how far a large dose takes them, so each counts alike.
     lines = excerpt.suspects.any(axis=1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ BLOCK_ELEMENTS = 1 << 18
 
 # Threads share the interpreter's lock, so more than this would add memory and little speed.
 _MOST_THREADS = 4
+# Several huge pages, so that two threads seldom wait for the same one.
+_FILLED_BYTES = 1 << 23
 
 _threads: ContextVar[int] = ContextVar("threads", default=1)
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
@@ -125,3 +127,11 @@ def ordered_map(function: Callable[[Item], Result], items: Sequence[Item]) -> It
 
 def for_each(function: Callable[[Item], object], items: Sequence[Item]) -> None:
     deque(ordered_map(function, items), maxlen=0)
+
+
+def filled(shape: tuple[int, ...], value: Any) -> np.ndarray[Any, Any]:
+    """A new tensor of this scalar. Its first touch costs more than most arithmetic, so the threads share it."""
+    tensor = np.empty(shape, value.dtype)
+    flat = tensor.reshape(-1)
+    for_each(lambda span: flat[span].fill(value), spans(flat.size, _FILLED_BYTES // flat.itemsize))
+    return tensor

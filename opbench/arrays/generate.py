@@ -98,7 +98,7 @@ class _Stream:
 def generate(dist: str, parameters: Mapping[str, float], shape: Shape, fmt: Format, seed: int, name: str) -> Array:
     """A stored tensor. `parameters` holds every parameter of the distribution."""
     stream = _Stream(int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:16], "little"))
-    tensor = np.empty(shape, fmt.storage)
+    tensor = blocks.filled(shape, np.zeros((), fmt.storage))
     if not tensor.size:
         return tensor
     with np.errstate(all="ignore"):

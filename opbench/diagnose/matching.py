@@ -36,7 +36,7 @@ def misfit(excerpt: Excerpt, values: Array) -> float:
 
 
 def scatter(excerpt: Excerpt, values: Array) -> float:
-    """A measure of closeness over all elements, by which causes are ranked. Fitting a kernel's own noise gains nothing."""
+    """Closeness over all elements, by which causes are ranked. Fitting a kernel's own noise gains nothing."""
     beyond = np.maximum(excerpt.distance(values) - excerpt.actual_cast - excerpt.arithmetic_bound / 4, 0)
     return float(np.log1p(np.fmin(beyond / excerpt.sound_noise, 1e9), where=beyond > 0, out=beyond).sum())
 

@@ -1,6 +1,6 @@
 """Judging a kernel's outputs against the reference, block by block."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -24,7 +24,7 @@ from opbench.judge.warnings import warnings_about
 
 Result = TypeVar("Result")
 Visit = Callable[[Piece, Sample, Marks], Result]
-# From this size on, a failure that a second look confirms in its worst block gets none in the others.
+# From this size on, failures that a second look confirms in each output's worst block get none in the others.
 _LARGE = 1 << 21
 # For this many elements, the second look's bounds are kept for a later visit.
 _MOST_REMEMBERED = 1 << 22
@@ -54,8 +54,8 @@ class _Outcome(Generic[Result]):
     def __init__(self, block: Block) -> None:
         self.block = block
         self.results: list[Result] = []
-        # The elements that a second look might pass: how many, in which rows, and their wider bounds once known.
-        self.misses = 0
+        # The elements that a second look might pass: how many of each output, their rows, and their wider bounds.
+        self.misses: Counter[str] = Counter()
         self.rows: set[int] = set()
         self.widened: list[Array] | None = None
         self.is_remembered = False
@@ -148,7 +148,7 @@ class Comparison:
             for piece in whole.split():
                 judged = self._marked(piece)
                 if (misses := self._misses(judged)) is not None:
-                    outcome.misses += int(np.count_nonzero(misses))
+                    outcome.misses[piece.name] += int(np.count_nonzero(misses))
                     outcome.rows.update(self.reference.rows(block, piece, misses))
                 outcome.results.append(visit(*judged))
         return outcome
@@ -168,7 +168,7 @@ class Comparison:
                     bound.put(places, np.maximum(bound.take(places), found[-1]))
                     judged = self._marked(replace(piece, bound=bound))
                 if (misses := self._misses(judged)) is not None:
-                    outcome.misses += int(np.count_nonzero(misses))
+                    outcome.misses[piece.name] += int(np.count_nonzero(misses))
                 outcome.results.append(visit(*judged))
         if first.is_remembered:
             first.widened = found
@@ -183,9 +183,11 @@ class Comparison:
         is_large = sum(each.size for each in self.actual.values()) >= _LARGE
         if not is_large or len(failing) <= 2 or any(self.rule(name).ratio for name in self.actual):
             return False
-        worst = max(failing, key=lambda outcome: outcome.misses)
-        (second,) = self._again(_nothing, [worst])
-        return second.misses >= 0.9 * worst.misses
+        names = {name for outcome in failing for name in outcome.misses}
+        worst = {name: max(failing, key=lambda outcome: outcome.misses[name]) for name in names}
+        firsts = [outcome for outcome in failing if outcome in worst.values()]
+        seconds = dict(zip(firsts, self._again(_nothing, firsts), strict=True))
+        return all(2 * seconds[first].misses[name] >= first.misses[name] for name, first in worst.items())
 
     def visit(self, visit: Visit[Result]) -> Iterator[Result]:
         """Call `visit`, on threads, with each piece of each output under its own tolerance. It may be called twice."""
@@ -195,7 +197,7 @@ class Comparison:
         failing: list[_Outcome[Result]] = []
         misses = 0
         for outcome in self.reference.map(partial(self._first_look, visit)) if self._rules else ():
-            misses += outcome.misses
+            misses += outcome.misses.total()
             outcome.is_remembered = misses <= _MOST_REMEMBERED
             if outcome.misses:
                 failing.append(outcome)

@@ -5,11 +5,10 @@ from pkgutil import resolve_name
 
 import numpy as np
 
-from opbench.arrays import blocks
 from opbench.arrays.formats import BFLOAT16, Array, poisoned
 from opbench.errors import Declined
 from opbench.formula import reference
-from opbench.formula.operator import Problem, Slot
+from opbench.formula.operator import Problem
 from opbench.sim.tiling import Machine
 
 
@@ -34,16 +33,6 @@ def check_dtypes(problem: Problem, machine: Machine) -> None:
         raise Declined(f"{chip.name} has no bfloat16")
 
 
-def _unwritten(slot: Slot) -> Array:
-    """NaN throughout. Fresh pages are slow to touch, so threads share them."""
-    if slot.bytes < blocks.BLOCK_ELEMENTS:
-        return poisoned(slot.shape, slot.format)
-    tensor, nan = np.empty(slot.shape, slot.format.storage), poisoned((), slot.format)
-    flat = tensor.reshape(-1)
-    blocks.for_each(lambda span: flat[span].fill(nan), blocks.spans(flat.size, 16 * blocks.BLOCK_ELEMENTS))
-    return tensor
-
-
 def simulate(problem: Problem, machine: Machine) -> Simulation:
     """Every output of the operator. The problem's inputs are left as they are."""
     check_supported(problem, machine)
@@ -54,7 +43,8 @@ def simulate(problem: Problem, machine: Machine) -> Simulation:
         return Simulation(reference.untiled(problem, machine.arithmetic.precision), plan)
     reused = op.reused_inputs if machine.settings.reuse_source else ()
     inputs = {name: tensor.copy() if name in reused else tensor for name, tensor in problem.inputs.items()}
-    outputs = {tensor.name: _unwritten(problem.slots[tensor.name]) for tensor in op.outputs}
+    slots = {tensor.name: problem.slots[tensor.name] for tensor in op.outputs}
+    outputs = {name: poisoned(slot.shape, slot.format) for name, slot in slots.items()}
     with np.errstate(all="ignore"):
         plan = resolve_name(op.tiled_kernel)(
             machine, _with_an_axis(inputs), _with_an_axis(outputs), **problem.attributes

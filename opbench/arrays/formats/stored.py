@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opbench.arrays import blocks
 from opbench.arrays.formats.rounding import EXPONENT_FIELD, FRACTION_BITS, round_to, to_integers
 from opbench.arrays.formats.table import FLOAT16, TENSOR_FORMATS, Array, Format, Shape
 from opbench.errors import CaseError
@@ -157,6 +158,6 @@ def _store_float16(values: Array) -> Array:
 def poisoned(shape: Shape, fmt: Format) -> Array:
     """A stored tensor of NaN, so that an element that is never written shows. A format without NaN gets a marker."""
     if fmt.has_nan:
-        return np.full(shape, store(np.nan, fmt))
+        return blocks.filled(shape, store(np.nan, fmt))
     marker = np.full(fmt.itemsize, _MARKER_BYTE % (1 << fmt.bits), np.uint8).view(fmt.storage)
-    return np.full(shape, marker.reshape(()))
+    return blocks.filled(shape, marker.reshape(()))

@@ -1,5 +1,6 @@
 """`opbench.assert_close` with references that need no PyTorch."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -130,3 +131,17 @@ def test_pytorch_is_not_imported():
         "opbench.assert_close(x / 3, 'softmax', (x,)); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("buffer", [np.float16, np.float32])
+def test_a_numpy_reference_rounds_where_it_fills_an_array(buffer):
+    def reference(x):
+        scaled = np.zeros(x.shape, buffer)
+        scaled[:] = np.asarray(x, np.float32) * 1.1
+        return scaled.astype(np.float32) - x
+
+    x = np.random.default_rng(0).normal(size=(8, 100)).astype(np.float16)
+    stored = (x.astype(np.float32) * 1.1).astype(np.float16).astype(np.float32) - x
+    opbench.assert_close(reference(x), reference, (x,))
+    with pytest.raises(AssertionError) if buffer is np.float32 else contextlib.nullcontext():
+        opbench.assert_close(stored, reference, (x,))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opbench.arrays.formats import FLOAT32, TENSOR_FORMATS, Format
+from opbench.arrays.formats import FLOAT32, TENSOR_FORMATS, Array, Format, exact, from_numpy
 from opbench.formula import nodes
 from opbench.formula.graph import Node, Type, behind
 from opbench.formula.numpy_calls.elementwise import cast
@@ -45,6 +45,10 @@ class AsWritten(Traced):
         super().__init__(node)
         self._format = fmt
 
+    @staticmethod
+    def of(array: Array) -> "AsWritten":
+        return AsWritten(nodes.constant(exact(from_numpy(array))), _format(array.dtype))
+
     @property
     def dtype(self) -> np.dtype[Any]:
         return self._format.numpy_dtype
@@ -70,6 +74,10 @@ class AsWritten(Traced):
 
     def __getitem__(self, index: Any) -> Any:
         return self._moved(super().__getitem__, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        is_narrowed = isinstance(value, Traced) and value.dtype != self.dtype
+        super().__setitem__(index, value.astype(self.dtype) if is_narrowed else value)
 
     def reshape(self, *shape: Any) -> Any:
         return self._moved(super().reshape, *shape)

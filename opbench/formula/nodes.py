@@ -17,7 +17,7 @@ from opbench.formula.graph import ADDS_UP, REDUCTIONS, Accumulator, Kind, Node, 
 _HERE = os.path.dirname(__file__)
 _LIBRARY = (
     np.__path__[0],
-    *(os.path.join(_HERE, name) for name in ("nodes", "traced", "numpy_calls", "marks", "as_written", "angles")),
+    *(os.path.join(_HERE, name) for name in ("nodes", "traced", "numpy_calls", "marks", "as_written", "rebinding")),
 )
 _RANK = {Type.BOOL: 0, Type.INTEGER: 1, Type.FLOAT: 2}
 # A larger constant is not copied, as a formula will hardly change it after using it.

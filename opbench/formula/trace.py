@@ -14,13 +14,13 @@ from opbench.arrays.files import same_elements, shape_text
 from opbench.arrays.formats import FLOAT64, Array, Shape
 from opbench.errors import CaseError
 from opbench.formula import nodes, numpy_calls  # noqa: F401
-from opbench.formula.angles import with_traced_angles
 from opbench.formula.decays import nudged_decays, with_uncertain_constants
 from opbench.formula.graph import Graph, Kind, Node, Type
 from opbench.formula.loading import line_in
 from opbench.formula.marks import may_round
 from opbench.formula.nodes import Untraceable
 from opbench.formula.operator import Operator, Problem, Tensor
+from opbench.formula.rebinding import trace_with
 from opbench.formula.reuse import reused
 from opbench.formula.traced import Traced, node_of
 
@@ -140,11 +140,7 @@ def derived_graph(problem: Problem, names: Collection[str]) -> Graph:
 
 def traced(problem: Problem) -> Graph:
     """Raises Untraceable, or whatever the formula raises."""
-    if formula := with_traced_angles(problem.op.formula):
-        # It may do to its tables what only a plain array allows.
-        with suppress(Exception):
-            return _traced(replace(problem, op=replace(problem.op, formula=formula)))
-    return _traced(problem)
+    return trace_with(lambda each: _traced(replace(problem, op=replace(problem.op, formula=each))), problem.op.formula)
 
 
 def _traced(problem: Problem) -> Graph:

@@ -55,13 +55,14 @@ def _wrapped(result: Any, source: Any) -> Any:
         return [_wrapped(each, source) for each in result]
     if not isinstance(result, Node):
         return result
-    if isinstance(source, Traced):
-        origin = result
-        while origin is not source._node and origin.kind in MOVES:
-            origin = origin.args[0]
-        if origin is source._node:
-            return Traced(result, source._memory)
-    return Traced(result)
+    is_view = isinstance(source, Traced) and _viewed(result) is _viewed(source._node)
+    return Traced(result, source._memory if is_view else None)
+
+
+def _viewed(node: Node) -> Node:
+    while node.kind in MOVES:
+        node = node.args[0]
+    return node
 
 
 @dataclass

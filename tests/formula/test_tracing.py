@@ -1,5 +1,6 @@
 """Traced formulas against NumPy itself, whole and in blocks."""
 
+import math
 import tracemalloc
 
 import ml_dtypes
@@ -14,6 +15,7 @@ from opbench.formula.axes import plans
 from opbench.formula.evaluation import Evaluation
 from opbench.formula.graph import Kind, ordered
 from opbench.formula.nodes import Untraceable
+from opbench.formula.rebinding import trace_with
 from opbench.formula.traced import Traced, node_of
 from opbench.formula.values import Values
 
@@ -32,6 +34,28 @@ def assigned(x, w, i):
     y[0] = 3
     y[y < -1] = -1
     return y
+
+
+LEVELS = np.linspace(-2, 2, 7)
+erf = np.vectorize(math.erf)
+
+
+def recurrence(x, w, i):
+    x = np.asarray(x, np.float64)
+    y, state = np.empty(x.shape), np.zeros((4, 10))
+    for step in range(6):
+        state *= 0.9
+        state += x[:, step]
+        y[:, step] = state
+    return y + np.array([math.tanh(row.sum()) for row in w])
+
+
+def scattered(x, w, i):
+    y, top = np.zeros((10, 10)), np.zeros(x.shape)
+    np.add.at(y, i, x)
+    y[np.arange(10), w.argmax(-1)] -= 1
+    np.put_along_axis(top, np.argpartition(x, -2)[..., -2:], np.ones((4, 6, 2)), -1)
+    return top @ y
 
 
 def softmax_gradient(x, w, i):
@@ -74,6 +98,19 @@ FORMULAS = {
     "products": lambda x, w, i: np.dot(x, w) @ w[0] + np.tensordot(x, w, 1)[..., 0] + np.outer(w[:4, 0], w[0, :6]),
     "merged-rows": lambda x, w, i: (np.tanh(x).reshape(24, 10) @ w).reshape(4, 6, 7) + 1,
     "assigned": assigned,
+    "recurrence": recurrence,
+    "scattered": scattered,
+    "tables": lambda x, w, i: LEVELS[np.searchsorted(LEVELS[:-1], x)] + np.eye(10)[i] + erf(x),
+    "angles": lambda x, w, i: x * np.cos(np.outer(np.arange(6), 100 ** (-np.arange(10) / 10))),
+    "windows": lambda x, w, i: np.lib.stride_tricks.sliding_window_view(x, (2, 7), (1, -1)) @ w[0],
+    "options": lambda x, w, i: x.sum(1, where=x > 0, initial=2) + np.maximum.reduce(x, 1, initial=0.5) + np.ptp(x, 1),
+    "composed": lambda x, w, i: (
+        np.select([x < 0, x > 1], [np.ldexp(x, i[..., None]), np.polyval([1, 2, 3], x)], 0.5)
+        + np.logaddexp.reduce(x, -1, keepdims=True)
+        + np.subtract.outer(w[:6, 0], w[:, 1])
+        + np.inner(x, w.T)[..., :1] * np.trace(w)
+        + np.partition(x, 3)[..., 3:4]
+    ),
     "softmax-gradient": softmax_gradient,
 }
 
@@ -81,7 +118,7 @@ FORMULAS = {
 def traced(formula, inputs=INPUTS):
     formats = {name: INT64 if each.dtype == np.int64 else FLOAT32 for name, each in inputs.items()}
     tensors = {name: Traced(nodes.tensor(name, each.shape, formats[name])) for name, each in inputs.items()}
-    return nodes.loaded(node_of(formula(**tensors)))
+    return nodes.loaded(node_of(trace_with(lambda each: each(**tensors), formula)))
 
 
 def evaluated(node, inputs=INPUTS):
@@ -103,10 +140,11 @@ def test_a_traced_formula_gives_what_numpy_gives(name, block, monkeypatch):
     np.testing.assert_allclose(found, due, rtol=1e-11 if due.dtype.kind == "f" else 0, atol=1e-11)
 
 
-def test_a_write_through_a_view_is_refused_and_not_lost():
+@pytest.mark.parametrize("view", [lambda y: y[0], lambda y: y.reshape(-1)])
+def test_a_write_through_a_view_is_refused_and_not_lost(view):
     def through_a_view(x, w, i):
-        y = x * 2
-        first = y[0]
+        y = (x * 2).reshape(24, 10)
+        first = view(y)
         first += 1
         return y
 

@@ -158,7 +158,7 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
             for group in runs(sites.users[weights]):
                 change = swapping_in(weights, partial(_by_log_sum, fmt))
                 yield sites.mutation(fault, f"a log-sum-exp rounded to {fmt.name}", group, change, is_plantable=False)
-        loads = [node for node in sites.of(Kind.LOAD) if not is_held(node, fmt)]
+        loads = [node for node in sites.of(Kind.LOAD, Kind.CONVERT) if not is_held(node, fmt)]
         groups = [(f"{noun(node)} rounded", [node]) for node in loads + tables]
         groups += [
             ("the functions' results rounded", sites.of(Kind.FUNCTION)),

@@ -1,3 +1,3 @@
 """NumPy's calls in terms of nodes. Importing a module registers its calls."""
 
-from opbench.formula.numpy_calls import elementwise, indexing, moves, products, reductions  # noqa: F401
+from opbench.formula.numpy_calls import composed, elementwise, indexing, moves, products, reductions, scatters  # noqa: F401

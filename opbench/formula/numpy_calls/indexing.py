@@ -9,6 +9,7 @@ import numpy as np
 from opbench.formula import nodes
 from opbench.formula.graph import Kind, Node, Type
 from opbench.formula.nodes import Untraceable
+from opbench.formula.numpy_calls.scatters import assigned
 from opbench.formula.traced import Traced, call, handles, node_of
 
 
@@ -106,7 +107,7 @@ def setitem(node: Node, index: Any, value: Any) -> Any:
         return call("where", mask, value, node)
     parts, shape = _parts(node, index), getitem(node, index).shape
     if any(isinstance(part, Node) and part.kind is not Kind.CONSTANT for part in parts):
-        raise Untraceable("assignment at indices computed from tensor values (np.where can replace it)")
+        return assigned(Traced(node), index, Traced(node_of(value)).astype(Traced(node).dtype))
     new = nodes.broadcast(node_of(Traced(node_of(value)).astype(Traced(node).dtype)), shape)
     if not any(isinstance(part, Node) or (isinstance(part, slice) and part.step not in (None, 1)) for part in parts):
         spans = map(_span, (part for part in parts if part is not None), node.shape)

@@ -38,21 +38,33 @@ def _along(kind: Kind, a: Any, axis: int | None = None, dtype: Any = None) -> No
     return nodes.along(kind, nodes.reshape(node, (-1,)) if axis is None else node, axis or 0)
 
 
-def _register(kind: Kind, *names: str) -> None:
-    handles(*names)(lambda a, axis=None, dtype=None, *, keepdims=False: reduce(kind, a, axis, dtype, keepdims=keepdims))
+def _register(kind: Kind, ufunc: np.ufunc, *names: str) -> None:
+    def folded(
+        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        neutral = initial if ufunc.identity is None else ufunc.identity
+        result = reduce(kind, a if where is True else call("where", where, a, neutral), axis, dtype, keepdims=keepdims)
+        changes_nothing = initial in (None, ufunc.identity, {Kind.MAX: -np.inf, Kind.MIN: np.inf}.get(kind))
+        return result if changes_nothing else ufunc(Traced(result), initial)
+
+    handles(*names)(folded)
+    handles(f"{ufunc.__name__}.reduce")(lambda a, axis=0, **options: folded(a, axis, **options))
 
 
-_register(Kind.SUM, "sum")
-_register(Kind.MEAN, "mean")
-_register(Kind.PRODUCT, "prod")
-_register(Kind.MAX, "max", "amax")
-_register(Kind.MIN, "min", "amin")
-_register(Kind.ARGMAX, "argmax")
+_register(Kind.SUM, np.add, "sum")
+_register(Kind.PRODUCT, np.multiply, "prod")
+_register(Kind.MAX, np.maximum, "max", "amax")
+_register(Kind.MIN, np.minimum, "min", "amin")
+handles("mean")(
+    lambda a, axis=None, dtype=None, *, keepdims=False: reduce(Kind.MEAN, a, axis, dtype, keepdims=keepdims)
+)
+handles("argmax")(lambda a, axis=None, *, keepdims=False: reduce(Kind.ARGMAX, a, axis, keepdims=keepdims))
 handles("argmin")(lambda a, axis=None, *, keepdims=False: reduce(Kind.ARGMAX, 0 - a, axis, keepdims=keepdims))
 handles("any")(lambda a, axis=None, *, keepdims=False: reduce(Kind.MAX, truth(a), axis, keepdims=keepdims))
 handles("all")(lambda a, axis=None, *, keepdims=False: reduce(Kind.MIN, truth(a), axis, keepdims=keepdims))
 handles("count_nonzero")(lambda a, axis=None, *, keepdims=False: reduce(Kind.SUM, truth(a), axis, keepdims=keepdims))
 handles("cumsum")(partial(_along, Kind.SCAN))
+handles("add.accumulate")(lambda a, axis=0: _along(Kind.SCAN, a, axis))
 handles("cumprod")(partial(_along, Kind.SCAN_PRODUCT))
 handles("maximum.accumulate")(lambda a, axis=0: _along(Kind.SCAN_MAX, a, axis))
 handles("minimum.accumulate")(lambda a, axis=0: -Traced(_along(Kind.SCAN_MAX, -a, axis)))

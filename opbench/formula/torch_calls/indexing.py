@@ -5,15 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opbench.formula import nodes
-from opbench.formula.marks import give_or_take
+from opbench.formula.numpy_calls.composed import searchsorted
+from opbench.formula.numpy_calls.scatters import summed_at, written_at
 from opbench.formula.torch_calls.table import computing, lowers, picking, scaled, traced
-from opbench.formula.traced import Traced, node_of
-
-
-def summed_at(values: Any, indices: Any, axis: int, length: int) -> Any:
-    shape = np.broadcast_shapes(np.shape(values), indices.shape)
-    return Traced(nodes.scatter_add(nodes.broadcast(node_of(values), shape), node_of(indices), axis, length))
 
 
 def _corner(x: Any, indices: Any, whole_axis: int | None) -> tuple[slice, ...]:
@@ -26,23 +20,6 @@ def _corner(x: Any, indices: Any, whole_axis: int | None) -> tuple[slice, ...]:
 def gather(x: Any, dim: int, indices: Any, sparse_grad: bool = False) -> Any:
     x, indices = np.atleast_1d(x), np.atleast_1d(indices)
     return np.take_along_axis(x[_corner(x, indices, dim)], indices, dim)
-
-
-def _written(x: Any, axis: int, indices: Any, new: Any) -> Any:
-    length, count = x.shape[axis], indices.shape[axis]
-    line = [-1 if each == axis % x.ndim else 1 for each in range(x.ndim)]
-    if count == 1:
-        return np.where(indices == np.arange(length).reshape(line), new, x)
-    writes = summed_at(1, indices, axis, length)
-    if not np.ndim(new):
-        return np.where(writes > 0, new, x)
-    writer = summed_at(np.arange(count).reshape(line), indices, axis, length) // np.maximum(writes, 1)
-    value = np.take_along_axis(new, writer, axis)
-    if value.dtype.kind == "f":
-        # Which of several writes to one place wins is not defined.
-        differs = summed_at(np.take_along_axis(value, indices, axis) != new, indices, axis, length) > 0
-        value = give_or_take(value, np.where(differs, np.inf, 0.0))
-    return np.where(writes > 0, value, x)
 
 
 def _folded(x: Any, axis: int, indices: Any, new: Any, reduce: str, include_self: bool) -> Any:
@@ -64,13 +41,12 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
 def _searched(
     edges: Any, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Any:
-    edges, x = edges if edges.ndim == 1 else edges[..., None, :], traced(x)[..., None]
-    return (~(edges > x) if right or side == "right" else ~(edges >= x)).sum(-1)
+    return searchsorted(edges if edges.ndim == 1 else edges[..., None, :], x, "right" if right else side)
 
 
 def _combined(x: Any, axis: int, indices: Any, new: Any, reduce: str | None, include_self: bool = True) -> Any:
     if reduce is None:
-        return _written(x, axis, indices, new)
+        return written_at(x, axis, indices, new)
     if reduce not in ("add", "sum", "mean"):
         return _folded(x, axis % x.ndim, indices, new, reduce, include_self)
     total, writes = (summed_at(each, indices, axis, x.shape[axis]) for each in (new, 1))

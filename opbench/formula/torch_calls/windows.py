@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opbench.arrays.formats import Array, Shape
-from opbench.formula.torch_calls.indexing import summed_at
+from opbench.formula.numpy_calls.scatters import summed_at
 from opbench.formula.torch_calls.table import lowers, stored_like, traced
 
 # For each spatial axis, the input's index for each result and each tap. One outside the input is padding.

@@ -19,6 +19,7 @@ from opbench.formula import nodes
 from opbench.formula.as_written import AsWritten
 from opbench.formula.loading import operator_of
 from opbench.formula.operator import Operator, axis_parts
+from opbench.formula.rebinding import trace_with
 from opbench.formula.traced import node_of
 from opbench.runner.close.claim import Claim, Expected, check_names, claim_of, operator_for
 from opbench.runner.close.trees import Call, is_tensor, outputs_of
@@ -69,7 +70,8 @@ def traced_numpy(call: Call, inputs: Mapping[str, Array]) -> dict[str, Expected]
         return AsWritten(nodes.tensor(name, array.shape, format_of(array)), format_of(array))
 
     with np.errstate(all="ignore"):
-        return {name: Expected(node_of(each)) for name, each in outputs_of(call.of(call.reference, stand_in)).items()}
+        results = trace_with(lambda reference: call.of(reference, stand_in), call.reference, AsWritten.of)
+    return {name: Expected(node_of(each)) for name, each in outputs_of(results).items()}
 
 
 def numpy_claim(actual: Any, call: Call) -> Claim:

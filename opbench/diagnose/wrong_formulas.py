@@ -80,7 +80,8 @@ def _fitted(excerpt: Excerpt, mutation: Mutation, start: float, last_step: float
 
 def affordable(excerpt: Excerpt, mutations: Iterable[Mutation], runs: int = 1) -> list[Mutation]:
     """A long formula, such as an unrolled loop, has many mutations that are each slow. Every fault gets its turn."""
-    listed, most = list(mutations), _NODE_WORK // (runs * len(excerpt.parts))
+    steps = max(len(excerpt.parts), len(ordered(excerpt.graph.values())))
+    listed, most = list(mutations), _NODE_WORK // (runs * steps)
     turns = {fault: count() for fault in Fault}
     return listed if len(listed) <= most else sorted(listed, key=lambda each: next(turns[each.fault]))[:most]
 

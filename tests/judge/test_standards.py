@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import opbench
 from opbench.arrays.formats import FLOAT64
 from opbench.cases.inputs import make_problem
 from opbench.judge.rules import Tolerance
@@ -181,6 +182,22 @@ def test_flash_allows_twice_the_baselines_largest_error_anywhere():
     assert not passes("flash-2x", [2048, 1 + 2**-10], [2048.5, 0])
     assert passes("flash-2x", 1, 1)
     assert not passes("flash-2x", 1 + 2**-10, 1)
+
+
+def test_flash_passes_eager_pytorch_and_its_gradient():
+    torch = pytest.importorskip("torch")
+
+    def attention(q, k, v):
+        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+    def gradient(do, q, k, v):
+        leaves = [each.requires_grad_() for each in (q, k, v)]
+        with torch.enable_grad():
+            return torch.autograd.grad(attention(*leaves), leaves, do)
+
+    case = {"shape": [1, 2, 70, 32], "dtype": ["float16", "bfloat16"], "tolerance": "flash-2x", "arrays": "torch"}
+    assert opbench.check("attention", attention, seeds=5, **case).passed
+    assert opbench.check("attention_backward", gradient, seeds=5, **case).passed
 
 
 def objections(level, errors, golden, dtype=F32, **keys):

@@ -57,6 +57,16 @@ cases:
     inputs: {do: {mean: 2}}
     tags: [core]
 
+  # k and v rise together, so the terms of dq share a sign, and each rounding of its running sum counts.
+  - name: correlated
+    shape: [1, 1, 17, 4]
+    sizes: {T: 4099}
+    inputs:
+      q: {std: 0.1}
+      k: {dist: linspace, low: -1, high: 1}
+      v: {dist: linspace, low: -1, high: 1}
+    tags: [core]
+
   # dk and dv are sums over the many heads of one group.
   - name: multi-query
     shape: [1, 71, 8, 16]

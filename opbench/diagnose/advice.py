@@ -33,7 +33,8 @@ def _changes(problem: Problem, cause: str | None) -> Iterator[dict[str, str]]:
     dtype, is_half = problem.dtype.name, problem.dtype.is_float and problem.dtype.bits == 16
     has_float8 = any(slot.format.is_float and slot.format.bits <= 8 for slot in problem.slots.values())
     rounds = cause in (None, Fault.NARROW_INTERMEDIATE, Fault.NARROW_SQUARES)
-    adds = cause in (None, Fault.NARROW_ACCUMULATOR, Fault.NARROW_CARRY)
+    # A 16-bit sum admits so much that its errors have the size of almost any other's.
+    adds = cause in (Fault.NARROW_ACCUMULATOR, Fault.NARROW_CARRY)
     offers = [
         (cause is None, {"overflow": "saturate"}),
         (rounds, {"statistics": "storage"}),
@@ -41,11 +42,11 @@ def _changes(problem: Problem, cause: str | None) -> Iterator[dict[str, str]]:
         (cause in (None, Fault.NARROW_OPERANDS), {"matmul": "tf32"}),
         (cause == Fault.TRUNCATING_CAST, {"rounding": "truncate"}),
         (cause == Fault.APPROXIMATE_FUNCTION, {"functions": "fast"}),
-        (adds and has_float8, {"accumulate": "fp22"}),
+        ((adds or cause is None) and has_float8, {"accumulate": "fp22"}),
         (rounds and is_half, {"intermediates": "storage"}),
         (adds and is_half, {"accumulate": dtype}),
         (rounds and is_half, {"compute": dtype, "accumulate": FLOAT32.name}),
-        ((rounds or adds) and is_half, {"compute": dtype}),
+        (adds and is_half, {"compute": dtype}),
     ]
     return (change for is_offered, change in offers if is_offered)
 

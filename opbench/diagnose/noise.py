@@ -89,7 +89,9 @@ def _score(excerpt: Excerpt, mutation: Mutation, usable: Array) -> _Score | None
     likelihoods = (-np.log(spread) / 2 - (_SAMPLES + 1) / 2 * np.log1p(squares / (_SAMPLES * spread))).sum(axis=1)
     best = int(likelihoods.argmax())
     deviations, telling = np.sqrt(squares / spread[best]), spread[best] > 2 * floor
-    is_noise = telling.sum() >= _FEWEST_ELEMENTS // 2 and 0.5 < np.median(deviations[telling]) < 0.95
+    # Truncated operands err the same way in every sample, so a typical error is then as large as their RMS.
+    typical = 1.15 if mutation.fault is Fault.NARROW_OPERANDS else 0.95
+    is_noise = telling.sum() >= _FEWEST_ELEMENTS // 2 and 0.5 < np.median(deviations[telling]) < typical
     fits = (
         is_noise
         and 0 < best < len(sizes) - 1

@@ -82,6 +82,8 @@ class Type(Enum):
 class Place(NamedTuple):
     file: str
     line: int
+    # The call's position in its function's bytecode, which tells the steps of one line apart.
+    instruction: int = 0
 
 
 class Grid(NamedTuple):

@@ -44,7 +44,7 @@ def _caller() -> Place:
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY):
         frame = frame.f_back
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    return Place(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
 
 
 def make(kind: Kind, args: Sequence[Node], shape: Shape, type: Type, axis: int = 0, detail: Any = None) -> Node:

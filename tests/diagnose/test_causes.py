@@ -71,6 +71,41 @@ def test_a_rounding_that_may_be_made_hides_no_small_fault(stores_the_sum):
         opbench.check(added_norm, stores_its_factor, shape=[16, 512], dtype="bfloat16")
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_scale_that_is_folded_into_q_is_named_and_no_narrow_sum_is_advised(dtype):
+    def scales_q(q, k, v):
+        factor = np.float32(np.log2(np.e) / np.sqrt(q.shape[-1]))
+        s = (q.astype(np.float32) * factor).astype(q.dtype).astype(np.float32) @ k.astype(np.float32).swapaxes(-1, -2)
+        p = np.exp2(s - s.max(-1, keepdims=True))
+        return (p @ v.astype(np.float32) / p.sum(-1, keepdims=True)).astype(q.dtype)
+
+    with pytest.raises(AssertionError, match=r"narrow-intermediate: matches q \* scale \* 1.443") as failure:
+        opbench.check("attention", scales_q, shape=[1, 2, 100, 32], dtype=dtype, inputs={"q": {"std": 8}})
+    assert f"accumulate: {dtype}" not in str(failure.value)
+
+
+def test_a_row_by_row_einsum_has_the_faults_of_a_sum():
+    @opbench.operator(inputs={"dy": "... n", "y": "... n"}, outputs={"dx": "... n"})
+    def softmax_gradient(dy, y):
+        return y * (dy - np.einsum("...i,...i->...", dy, y)[..., None])
+
+    with pytest.raises(AssertionError, match="likely cause: term-missing"):
+        opbench.check(softmax_gradient, lambda dy, y: y * dy, shape=[7, 131], dtype="float32")
+
+
+def test_a_mistake_in_a_loop_is_found_in_every_turn():
+    def scan(x, gate, store=lambda decay: decay):
+        y, state = np.zeros(x.shape, x.dtype), 0
+        for step in range(len(x)):
+            state = store(np.exp(-np.abs(gate[step]))) * state + x[step]
+            y[step] = state
+        return y
+
+    x, gate = np.random.default_rng(0).normal(size=(2, 30, 40)).astype(np.float32)
+    with pytest.raises(AssertionError, match="narrow-intermediate: matches the exp rounded to bfloat16"):
+        opbench.assert_close(scan(x, gate, lambda decay: decay.astype(ml_dtypes.bfloat16)), scan, (x, gate))
+
+
 @pytest.mark.slow
 def test_a_slice_of_the_faulty_kernels_is_mostly_named_and_seldom_misnamed():
     outcomes = [run.outcome for run in failing_runs(("faulty",), share=0.007) if run.group == "faulty"]

@@ -164,3 +164,19 @@ def test_one_minus_a_decay_may_be_worked_out_in_float32_but_no_less_exactly():
     assert check(share, lambda x, decay: (1 - np.float32(decay)) * x, INTEGERS).passed
     with pytest.raises(AssertionError, match="wrong-constant"):
         check(share, lambda x, decay: np.float32(0.0010003) * x, INTEGERS)
+
+
+@pytest.mark.parametrize("k", [1, 3, 200])
+def test_three_tf32_products_may_stand_in_for_a_float32_one(k):
+    def chopped(values):
+        return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+    def high_and_low(values):
+        high = chopped((values.view(np.uint32) + np.uint32(0x1000)).view(np.float32))
+        return high, chopped(values - high)
+
+    def kernel(a, b):
+        (a_high, a_low), (b_high, b_low) = high_and_low(a), high_and_low(b)
+        return a_low @ b_high + a_high @ b_low + a_high @ b_high
+
+    assert opbench.check("matmul", kernel, shape=[60, k], dtype="float32", seeds=5).passed

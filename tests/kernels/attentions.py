@@ -179,7 +179,7 @@ FAULTY = [
     broken(attention_backward, "dk-unscaled", "wrong-constant"),
     broken(attention_backward, "group-overwritten", "heads-mismapped"),  # G < H
     broken(attention_backward, "dk-for-dv", "outputs-swapped"),
-    broken(attention_backward, "dq-atomics-16", "narrow-accumulator", tile=16),  # T of 4,096, v of mean 0
+    broken(attention_backward, "dq-atomics-16", "narrow-accumulator", tile=128),  # long T, k and v correlated
     broken(attention_backward, "dv-accumulator-16", "narrow-accumulator", tile=16),  # long S, do of one sign
 ]
 UNLISTED = [

@@ -100,7 +100,8 @@ def matmul(model: Model, node: Node, value: Array, a: Bounded, b: Bounded) -> Bo
         sizes = _sizes(a, b, 1)
         peak, drift = _along_the_sum(a, b, value, fmt.unit_roundoff, _MATRIX_UNIT if on_unit else _VECTOR_UNIT)
         scatter = steps * np.fmin(sizes, peak + (6 if fmt.holds(FLOAT32) else 2) * root_of_squares)
-        one_instruction = 10 * root_of_squares if on_unit else 0.0
+        # An instruction cuts its products short, and so do the three TF32 products that stand in for a float32 one.
+        one_instruction = 10 * root_of_squares if on_unit or fmt == FLOAT32 else 0.0
         own = fmt.unit_roundoff * (scatter + drift + one_instruction) + model.unit * np.fmin(
             sizes, size + 8 * root_of_squares
         )

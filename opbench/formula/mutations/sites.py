@@ -1,9 +1,9 @@
 """What a mutation is, and the view of a graph from which they are made."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from opbench.arrays.formats import BFLOAT16, FLOAT16, Format
@@ -43,6 +43,8 @@ class Mutation:
     original: float = 1.0
     # Whether it may be planted: false where a sound kernel could do the same, or no input could show it.
     is_plantable: bool = True
+    # What `build` does, unless it traces the formula anew.
+    changes: Mapping[Node, Change] = field(default_factory=dict)
 
     def described(self, number: Any) -> str:
         if not isinstance(number, float):
@@ -130,7 +132,7 @@ class Sites:
         """With one `change` at all these nodes, or each node's own. It points at the first one's line."""
         changes: Any = where if change is None else dict.fromkeys(where, change)
         return Mutation(
-            fault, description, lambda number: self.changed(changes, number), next(iter(where)).place, **details
+            fault, description, partial(self.changed, changes), next(iter(where)).place, changes=changes, **details
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from opbench.formula.graph import ELEMENTWISE, Kind, Node, Type, behind, ordered
 from opbench.formula.mutations.sites import Change, Mutation, Sites, arg, number_in, runs, swapping_in, tile_sizes
 from opbench.formula.points import peak_of, scores_of, squared, variance_of
 from opbench.formula.traced import Traced, node_of
+
+# What an online softmax may forget to rescale, by whether it is a plain sum of the weights.
+_UNRESCALED = {"sum is": [True], "weighted values are": [False], "sums are": [True, False]}
 
 
 def by_length(found: Sequence[Node]) -> dict[int, list[Node]]:
@@ -189,12 +193,14 @@ def scans(sites: Sites) -> Iterator[Mutation]:
         )
 
 
-def _unrescaled(weights: Node, tile: int) -> Any:
+def _unrescaled(is_backwards: bool, weights: Node, tile: int) -> Any:
     """Each weight against the maximum as it stood at the end of its own tile."""
     difference = behind(weights.args[0])
     scores, peak = arg(difference), peak_of(weights)
-    ends = np.minimum((np.arange(peak.length) // tile + 1) * tile, peak.length) - 1
-    so_far = np.take(np.maximum.accumulate(scores, peak.axis), ends, peak.axis)
+    starts, last = np.arange(peak.length) // tile * tile, peak.length - 1
+    ends = last - starts if is_backwards else np.minimum(starts + tile - 1, last)
+    in_turn = np.flip(scores, peak.axis) if is_backwards else scores
+    so_far = np.take(np.maximum.accumulate(in_turn, peak.axis), ends, peak.axis)
     return np.exp(scores - np.where(np.isinf(so_far), 0.0, so_far))
 
 
@@ -209,9 +215,9 @@ def _split_apart(weights: Node, tile: int) -> Any:
     return np.moveaxis(np.exp(scores - np.where(np.isinf(own), 0.0, own)), -1, peak.axis)
 
 
-def _unrescaled_in(weights: Node, sites: Sites, in_totals: Collection[bool]) -> dict[Node, Change]:
+def _unrescaled_in(weights: Node, sites: Sites, in_totals: Collection[bool], is_backwards: bool) -> dict[Node, Change]:
     users = [user for user in sites.users[weights] if (user.kind is Kind.SUM) in in_totals]
-    return dict.fromkeys(users, swapping_in(weights, _unrescaled))
+    return dict.fromkeys(users, swapping_in(weights, partial(_unrescaled, is_backwards)))
 
 
 def missing_rescales(sites: Sites) -> Iterator[Mutation]:
@@ -220,10 +226,12 @@ def missing_rescales(sites: Sites) -> Iterator[Mutation]:
         tiles = [64, *(tile for tile in (1, *tile_sizes()[1:]) if tile < length and tile.bit_count() == 1)]
         parts = [*(-(-length // count) for count in (2, 3, 4, 8, 16) if count <= length), *tiles[:1], *tiles[2:]]
         for group in runs([weights for weights in softmaxes if peak_of(weights).length == length]):
-            for which, in_totals in (("sum is", [True]), ("weighted values are", [False]), ("sums are", [True, False])):
-                changes = dict(pair for each in group for pair in _unrescaled_in(each, sites, in_totals).items())
-                if changes:
-                    description = f"an online softmax in tiles of {{}} whose {which} not rescaled"
+            # FlashAttention goes through its tiles from the last.
+            for is_backwards, (which, in_totals) in product((False, True), _UNRESCALED.items()):
+                pairs = (_unrescaled_in(each, sites, in_totals, is_backwards).items() for each in group)
+                if changes := dict(chain.from_iterable(pairs)):
+                    order = ", last tile first," * is_backwards
+                    description = f"an online softmax in tiles of {{}}{order} whose {which} not rescaled"
                     yield sites.mutation(Fault.RESCALE_MISSING, description, changes, numbers=tiles)
             description = "a softmax split every {} terms, whose parts are joined without rescaling"
             details: dict[str, Any] = {"numbers": list(dict.fromkeys(parts)), "is_plantable": False}

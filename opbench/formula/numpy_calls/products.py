@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from opbench.formula import nodes
-from opbench.formula.graph import Node
+from opbench.formula.graph import Kind, Node, Point, Type
 from opbench.formula.nodes import Untraceable
+from opbench.formula.numpy_calls.elementwise import apply
 from opbench.formula.traced import Traced, handles, node_of
 
 handles("matmul")(lambda a, b: nodes.matmul(node_of(a), node_of(b)))
@@ -39,12 +40,22 @@ def _arranged(node: Node, labels: list[Any], order: list[Any]) -> Node:
     return nodes.reshape(moved, [node.shape[labels.index(each)] if each in labels else 1 for each in order])
 
 
+def _as_operand(node: Node) -> Any:
+    if nodes.type_of(node) is not Type.FLOAT or node.type is Type.STORED:
+        return Traced(node)
+    return Traced(apply(Kind.MAY_ROUND, Type.FLOAT, node, detail=Point(is_exact_value=False, is_operand=True)))
+
+
 def _contracted(a: Node, first: list[Any], b: Node, second: list[Any], result: list[Any]) -> Node:
     """Every label is in the result, or in both operands."""
     summed = [each for each in first if each not in result]
     if not summed:
         return node_of(Traced(_arranged(a, first, result)) * Traced(_arranged(b, second, result)))
     rows, columns = [each for each in result if each not in second], [each for each in result if each not in first]
+    if result and not rows and not columns:
+        # A dot product for each row is no work for a matrix unit, and goes wrong as sums do.
+        x, y = (_as_operand(_arranged(*each, result + summed)) for each in ((a, first), (b, second)))
+        return node_of((x * y).sum(tuple(range(len(result), x.ndim))))
     # Only the last of each is an axis of the matrices. The others stay axes of their own, so blocks can cut them.
     batch = [each for each in result if each not in rows[-1:] + columns[-1:]]
     row, column = rows[-1:] or ["no row"], columns[-1:] or ["no column"]

@@ -26,10 +26,14 @@ def on_grid(values: Array, grid: Grid) -> Array:
 
 
 def gathered(node: Node, values: Array, indices: Array) -> Array:
+    axis = node.axis
+    first = min(each for each, size in enumerate(indices.shape) if size != 1 or each == axis)
     try:
-        if indices.size == indices.shape[node.axis]:
-            return np.take(values, indices.reshape(-1), node.axis)
-        return np.take_along_axis(values, indices, node.axis)
+        # Where every line gets the same indices, np.take is many times faster.
+        if math.prod(values.shape[first:axis]) == math.prod(indices.shape[axis + 1 :]) == 1:
+            lines = values.reshape(values.shape[:first] + values.shape[axis:])
+            return np.take(lines, indices.reshape(indices.shape[first : axis + 1]), first)
+        return np.take_along_axis(values, indices, axis)
     except IndexError as error:
         raise _outside(node, error) from None
 

@@ -24,7 +24,7 @@ from opbench.judge.warnings import warnings_about
 
 Result = TypeVar("Result")
 Visit = Callable[[Piece, Sample, Marks], Result]
-# From this size on, failures that a second look confirms in each output's worst block get none in the others.
+# From values of this size on, failures that a second look confirms in each output's worst block get no other.
 _LARGE = 1 << 21
 # For this many elements, the second look's bounds are kept for a later visit.
 _MOST_REMEMBERED = 1 << 22
@@ -180,7 +180,7 @@ class Comparison:
         return self.reference.map(lambda block: self._second_look(visit, firsts[id(block)]), blocks)
 
     def _is_settled(self, failing: list[_Outcome[Any]]) -> bool:
-        is_large = sum(each.size for each in self.actual.values()) >= _LARGE
+        is_large = any(graph_of(self.problem)[name].largest >= _LARGE for name in self.actual)
         if not is_large or len(failing) <= 2 or any(self.rule(name).ratio for name in self.actual):
             return False
         names = {name for outcome in failing for name in outcome.misses}

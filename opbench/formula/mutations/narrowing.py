@@ -125,6 +125,11 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
         return reaches_arithmetic and not (is_admitted or is_operand or squared(node) or node in sites.outputs)
 
     products = sites.of(Kind.MATMUL)[:1]
+    statistics = [
+        node
+        for node in computed
+        if node.size < node.largest and any(user.size > node.size for user in sites.consumers(node))
+    ]
     in_order = dict.fromkeys([*products, *sorted(computed, key=lambda node: node.size)[::-1]])
     for fmt in sites.formats:
         narrow = partial(narrowed, fmt)
@@ -164,6 +169,7 @@ def intermediates(sites: Sites) -> Iterator[Mutation]:
             ("the functions' results rounded", sites.of(Kind.FUNCTION)),
             *((f"{noun(a)} and {noun(b)} rounded", [a, b]) for a, b in combinations(loads, 2) if a.size == b.size),
             *(("the products that share a factor rounded", group) for group in _like_products(sites)),
+            ("the statistics rounded", statistics * (len(statistics) > 1)),
             ("the inputs rounded", loads),
             ("every step rounded", computed),
             ("every value rounded", loads + computed),

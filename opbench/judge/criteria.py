@@ -53,7 +53,6 @@ class AllClose(Close):
         return sample.agree if self.equal_nan else _equal_infinities(sample) & self.admits_infinity
 
 
-@dataclass(frozen=True, kw_only=True)
 class WithinOneCode(AllClose):
     """Also passes the neighbours of the rounded golden."""
 
@@ -62,7 +61,6 @@ class WithinOneCode(AllClose):
         return np.maximum(super().allowed(sample), step)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Exact(Rule):
     def error(self, sample: Sample) -> Array:
         return sample.distance_to(sample.cast(sample.precision.truncates))

@@ -75,7 +75,6 @@ class Rule:
         return "; ".join(self.objections(totals))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Auto(Rule):
     admits_overflow = True
 
@@ -144,7 +143,6 @@ class Close(Rule):
         return allowed
 
 
-@dataclass(frozen=True, kw_only=True)
 class Fixed(Close):
     """A user's own rtol and atol. A failure says what would pass."""
 

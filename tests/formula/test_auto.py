@@ -165,6 +165,12 @@ def test_no_result_depends_on_blocks_or_threads(cli, write, monkeypatch, argumen
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", block)
         return [case | {"seconds": 0} for case in cli("run", path, "-j", jobs, "--json", "-", *arguments).json["cases"]]
 
+    # The baseline of flash-2x takes float32 products from BLAS, and its error then follows BLAS's order.
+    matmul = np.matmul
+    monkeypatch.setattr(
+        np, "matmul", lambda a, b, dtype=None, **more: matmul(a, b, **more).astype(dtype or np.result_type(a, b))
+    )
+
     def like(case):
         # The order in which BLAS adds a product's terms follows the block's shape, which no user can set.
         slack = 1e-4 * (case["op"] in ("matmul", "attention", "attention_backward"))

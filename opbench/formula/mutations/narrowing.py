@@ -21,6 +21,7 @@ from opbench.formula.points import ROUNDING, is_held, is_softmax, squared, varia
 from opbench.formula.traced import Traced, node_of
 
 _REPLAYED_STEPS = 64
+_LONGEST_TILE = 128
 
 
 def narrowed(fmt: Format, node: Node, number: Any = None, direction: str = "nearest") -> Any:
@@ -183,6 +184,14 @@ def _kept_in(fmt: Format, node: Node, step: int) -> Node:
     return replace(node, detail=node.detail._replace(format=fmt, step=step))
 
 
+def _is_last(sites: Sites, node: Node) -> bool:
+    """Whether the node is only scaled and summed on its way to an output."""
+    return all(
+        (user.kind is Kind.SUM or (user.kind is Kind.MULTIPLY and number_in(user.args[1]))) and _is_last(sites, user)
+        for user in sites.consumers(node)
+    )
+
+
 def accumulators(sites: Sites) -> Iterator[Mutation]:
     every = sites.of(Kind.SUM, Kind.MEAN, Kind.SCAN, Kind.MATMUL)
     products = [node for node in every if node.kind is Kind.MATMUL]
@@ -202,6 +211,9 @@ def accumulators(sites: Sites) -> Iterator[Mutation]:
                 for each in ((16, 32, 64, 128, 8, 1) if node in products else (1,))
                 if 1 < node.length / each <= _REPLAYED_STEPS
             ]
+            # With one tile this is a single rounding, which after a last product can only be the accumulator's.
+            if node in products and node.length <= _LONGEST_TILE and _is_last(sites, node):
+                steps.append(node.length)
             if steps:
                 description = f"{noun(node)} accumulated in {fmt.name}" + ", {} terms at a time," * (node in products)
                 yield sites.mutation(

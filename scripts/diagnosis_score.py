@@ -124,7 +124,7 @@ def _summary(group: str, runs: list[Run]) -> Iterator[str]:
         by_fault[run.due].append(run.outcome)
     commonest = [max(("wrong", "absent", "right"), key=outcomes.count) for outcomes in pairs.values()]
     yield f"faulty (operator, fault) pairs, by their commonest outcome, {_shares(commonest)}"
-    yield from (f"  {fault:20}{_shares(outcomes)}" for fault, outcomes in sorted(by_fault.items()))
+    yield from (f"  {fault:22}{_shares(outcomes)}" for fault, outcomes in sorted(by_fault.items()))
 
 
 def main() -> None:
